@@ -4,6 +4,7 @@ Eager torch makes one pass over memory for each operator, which on a CPU costs m
 arithmetic. Every kernel has a torch twin for other devices, and the tests hold the two together.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_ALIGNMENT = 64  # bytes
 
 
 def inline(function: Function) -> Function:
@@ -47,6 +49,10 @@ def empty(like: Tensor, *shape: int) -> Tensor:
     On the CPU the memory comes from numpy, which asks Linux for huge pages. Faulting in torch's
     4 KiB pages takes longer than the kernels that fill them.
     """
-    if runs_on(like):
-        return torch.from_numpy(np.empty(shape, np.float32))
-    return torch.empty(shape, dtype=torch.float32, device=like.device)
+    if not runs_on(like):
+        return torch.empty(shape, dtype=torch.float32, device=like.device)
+    # Aligned as torch's own, or a library's rounding could vary with the address.
+    size = math.prod(shape)
+    padded = np.empty(size + _ALIGNMENT // 4, np.float32)
+    start = -padded.ctypes.data % _ALIGNMENT // 4
+    return torch.from_numpy(padded[start : start + size].reshape(shape))

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from parties import cosines, threaded
 
+from bioveil.bench.matching import templates
 from bioveil.errors import BioveilError
-from bioveil.experiments.bench_matching import templates
 from bioveil.mpc import LocalSession, protocols, ring
 
 SCORING = "fixed-gallery", "paper"

@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import torch
 
-from bioveil.experiments.bench_matching import start_stock_crypten
+from bioveil.bench.matching import start_stock_crypten
 from bioveil.mpc import Client
 from bioveil.mpc.dealing import deal
 from bioveil.mpc.engine import crypten

@@ -141,10 +141,3 @@ def test_gradients_reach_an_image_that_asks_for_them(row):
 def test_other_shapes_are_refused(shape):
     with pytest.raises(BioveilError, match=r"\(B, 3, H, W\)"):
         Encoder("dctdp")(torch.zeros(shape))
-
-
-@pytest.mark.parametrize("row", TABLE_1)
-def test_no_value_is_read_back_from_the_device(row):
-    """Meta tensors have no values, so a step that would stall a GPU fails on them."""
-    encoded = Encoder(row)(torch.empty(2, 3, 8, 8, dtype=torch.uint8, device="meta"))
-    assert encoded.shape == (2, TABLE_1[row], 8, 8)

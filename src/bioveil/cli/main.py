@@ -1,15 +1,14 @@
 """Parse the command, run it, and print its result or the user's mistake."""
 
 import argparse
-import importlib
-import logging
 import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
 from bioveil import __version__
-from bioveil.cli import audit, batch, data, gallery, party
+from bioveil.cli import audit, batch, bench, data, gallery, party
+from bioveil.cli.console import quieten_lightning, show_warning
 from bioveil.errors import BioveilError
 
 _RUN_COMMANDS = {
@@ -39,7 +38,6 @@ _RUN_OPTIONS = """\
                      explain that class's options
 """
 _BATCH_COMMANDS = {"reproduce": batch.reproduce, "sweep": batch.sweep}
-_BENCHMARKS = "encoder", "identification", "matching"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -55,8 +53,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options.rest, options.typed = rest, arguments
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = _show_warning
-            commands = {"demo": _demo, "bench": _bench, "party": party.run, "audit": _audit}
+            warnings.showwarning = show_warning
+            commands = {"demo": _demo, "party": party.run, "audit": _audit}
             commands |= dict.fromkeys(_BATCH_COMMANDS, _batch)
             commands.get(options.command, getattr(options, "action", _run))(options)
     except (BioveilError, OSError) as error:
@@ -94,9 +92,7 @@ def _parser() -> argparse.ArgumentParser:
     audit.add_command(commands)
     data.add_commands(commands)
     gallery.add_commands(commands)
-    bench = commands.add_parser("bench", help="time the fast paths beside their baselines")
-    bench.add_argument("names", nargs="*", metavar="NAME", help=f"default: {' '.join(_BENCHMARKS)}")
-    bench.add_argument("--json", type=Path, metavar="FILE", help="also write the timings here")
+    bench.add_command(commands)
     party.add_roles(commands.add_parser("party", help="play one role of secure matching"))
     return parser
 
@@ -104,7 +100,7 @@ def _parser() -> argparse.ArgumentParser:
 def _run(options: argparse.Namespace) -> None:
     from bioveil.experiments import report, rescoring, training
 
-    _quieten_lightning()
+    quieten_lightning()
     if options.command == "rescore":
         print(report.summary(rescoring.run(options.rest)))
     elif options.command == "fit" and (message := batch.submitted_fit(options.rest)):
@@ -115,52 +111,17 @@ def _run(options: argparse.Namespace) -> None:
 
 
 def _batch(options: argparse.Namespace) -> None:
-    _quieten_lightning()
+    quieten_lightning()
     _BATCH_COMMANDS[options.command](options)
 
 
 def _audit(options: argparse.Namespace) -> None:
-    _quieten_lightning()
+    quieten_lightning()
     audit.run(options)
 
 
 def _demo(options: argparse.Namespace) -> None:
     from bioveil.experiments import demo
 
-    _quieten_lightning()
+    quieten_lightning()
     print(f"\n{demo.run(options.out)}")
-
-
-def _bench(options: argparse.Namespace) -> None:
-    if unknown := [name for name in options.names if name not in _BENCHMARKS]:
-        raise BioveilError(f"Unknown benchmark {unknown[0]}. Choose from {', '.join(_BENCHMARKS)}.")
-    from bioveil import files
-    from bioveil.experiments import bench, report, runs
-
-    environment, results = runs.environment(), {}
-    print(
-        "On the CPU, with random inputs: {cpu}, {threads} threads".format(**environment["hardware"])
-    )
-    for name in options.names or _BENCHMARKS:
-        results[name] = lines = getattr(bench, name)()
-        cells = [[_cell(value) for value in line.values()] for line in lines]
-        print(f"\n{report.as_text([list(lines[0]), *cells])}")
-    if options.json:
-        files.write_json(options.json, {"format": 1, **environment, "benchmarks": results})
-
-
-def _cell(value: object) -> str:
-    if isinstance(value, float):
-        return f"{value:.1e}" if 0 < value < 0.01 else f"{value:.2f}"
-    return "-" if value is None else str(value)
-
-
-def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    print(f"warning: {message}", file=sys.stderr)
-
-
-def _quieten_lightning() -> None:
-    """Drop its hardware roll call and tips. Warnings and progress bars stay."""
-    for name in "lightning.pytorch", "lightning.fabric":
-        importlib.import_module(name)  # which sets the level
-        logging.getLogger(name).setLevel(logging.WARNING)

@@ -122,10 +122,14 @@ def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
-def parse(command: str, arguments: Sequence[str]) -> Experiment:
-    """Build what the arguments name. No data is read, and nothing is written."""
+def ignore_expected_warnings() -> None:
     for message in _EXPECTED_WARNINGS:
         warnings.filterwarnings("ignore", message)
+
+
+def parse(command: str, arguments: Sequence[str]) -> Experiment:
+    """Build what the arguments name. No data is read, and nothing is written."""
+    ignore_expected_warnings()
     try:
         expanded = expand(command, arguments)
         return Experiment(

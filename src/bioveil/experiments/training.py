@@ -43,7 +43,7 @@ def run(command: str, arguments: Sequence[str]) -> Path | None:
     elif fitting and isinstance(cli.model, Federation):
         _initialise(cli)
     if trainer.strategy.root_device.type == "cpu":
-        _keep_freed_memory()
+        keep_freed_memory()
 
     with preemptible(), folder.locked():
         folder.begin(cli.saved_config, data, checkpoint, trainer.world_size)
@@ -208,7 +208,7 @@ def _evaluate(cli: Experiment, command: str, checkpoint: Path | None) -> None:
     )
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """Have glibc reuse large blocks. Mapping each batch's tensors anew can double a CPU step."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4  # from malloc.h

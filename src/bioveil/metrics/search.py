@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from bioveil import _jit
 from bioveil.errors import BioveilError
 
 _SCORES_AT_ONCE = 1 << 25
@@ -26,24 +27,27 @@ def unit_length(vectors: Tensor) -> Tensor:
     """Normalise rows. `F.normalize` would not do: its ε shrinks PolyProtect's tiny templates."""
     vectors = vectors.to(torch.promote_types(vectors.dtype, torch.float32))
     norms: Tensor = vectors.norm(dim=-1, keepdim=True)
-    return vectors / norms
+    if vectors.dtype != torch.float32 or vectors.requires_grad:
+        return vectors / norms
+    return torch.div(vectors, norms, out=_jit.empty(vectors, *vectors.shape))
 
 
 def search(
     score: Callable[[Tensor], Tensor], queries: Tensor, mates: Tensor, rows: int
 ) -> Searches:
-    """Rank gallery row `mates[q]` for each query. `score` maps queries to a new (Q, rows) tensor.
+    """Rank gallery row `mates[q]` for each query. `score` maps queries to (Q, rows), to use up.
 
     A tie counts against the mate, so that a collapsed model cannot score by luck of position.
     """
-    size = max(1, _SCORES_AT_ONCE // rows)
+    size = _block_size(rows)
     blocks = []
     for block, mate in zip(queries.split(size), mates[:, None].split(size), strict=True):
         with torch.autocast(queries.device.type, enabled=False):
             scores = score(block)
         mate_score = scores.gather(1, mate)
-        rank = (scores >= mate_score).sum(1, dtype=torch.int32).long()
-        blocks.append((rank, mate_score[:, 0], scores.scatter_(1, mate, -torch.inf).amax(1)))
+        best_other = scores.scatter_(1, mate, -torch.inf).amax(1)
+        # In place and in floats, which is several times faster than counting booleans.
+        blocks.append((1 + scores.ge_(mate_score).sum(1).long(), mate_score[:, 0], best_other))
     found = Searches(*(torch.cat(column) for column in zip(*blocks, strict=True)))
     if not (found.mate_score.isfinite() & found.best_other.isfinite()).all():
         raise BioveilError("Some 1:N scores are not finite: an embedding or template is 0 or NaN.")
@@ -51,5 +55,13 @@ def search(
 
 
 def cosine_search(queries: Tensor, gallery: Tensor, mates: Tensor) -> Searches:
-    gallery = unit_length(gallery)
-    return search(lambda block: block @ gallery.T, unit_length(queries), mates, len(gallery))
+    gallery, queries = unit_length(gallery.detach()), unit_length(queries.detach())
+    rows = len(gallery)
+    reused = _jit.empty(gallery, min(len(queries), _block_size(rows)), rows).to(gallery.dtype)
+    return search(
+        lambda block: torch.mm(block, gallery.T, out=reused[: len(block)]), queries, mates, rows
+    )
+
+
+def _block_size(rows: int) -> int:
+    return max(1, _SCORES_AT_ONCE // rows)

@@ -104,13 +104,15 @@ class LaplaceNoise(nn.Module):
 
     def _bits(self, x: Tensor, seeds: Tensor | None) -> Tensor:
         if seeds is not None:
-            keys = _keys(seeds.to(x.device))
+            keys = _keys(seeds.to(x.device, non_blocking=x.is_cuda))
             position = torch.arange(self.loc.numel(), device=x.device)
             return _mix(_mix((position + keys[:, :1]) & _WORD) ^ keys[:, 1:]).int().view(x.shape)
         if self.training:
             return torch.randint(-(1 << 31), 1 << 31, x.shape, dtype=torch.int32, device=x.device)
         secret = np.frombuffer(os.urandom(4 * x.numel()), np.int32)
-        return torch.tensor(secret, device=x.device).view(x.shape)
+        # Pinned, so that a GPU need not be waited for.
+        bits = torch.tensor(secret).pin_memory() if x.is_cuda else torch.tensor(secret)
+        return bits.to(x.device, non_blocking=True).view(x.shape)
 
 
 def _mix(word: Tensor) -> Tensor:

@@ -7,26 +7,22 @@ within one pixel of the block's own. So along each axis frequency u at position 
 
 Writing the three taps as differences makes the AC of a flat region exactly zero.
 
-B batch, H and W height and width, F frequencies (8u + v, u vertical).
+B batch, H and W height and width, K frequencies (8u + v, u vertical).
 """
 
-import math
 from functools import lru_cache
 
-import numba
 import numpy as np
 import torch
-from numpy.typing import NDArray
+import torch.nn.functional as F
 from torch import Tensor
 
 from bioveil import _jit
 from bioveil.errors import BioveilError
+from bioveil.transforms import dct_kernels as kernels
 
-BLOCK = 8
+BLOCK = kernels.BLOCK
 FREQUENCIES = BLOCK * BLOCK
-_DC_GAIN = math.sqrt(BLOCK)
-
-Floats = NDArray[np.float32]
 
 
 def as_float_rgb(images: Tensor) -> Tensor:
@@ -40,11 +36,8 @@ def as_float_rgb(images: Tensor) -> Tensor:
 
 
 def centred_ycbcr(images: Tensor) -> Tensor:
-    """Full-range JPEG YCbCr minus 128. Differences from green keep a grey pixel's chroma at 0."""
-    red, green, blue = images.unbind(1)
-    red, blue = red - green, blue - green
-    luma = green - 128 + 0.299 * red + 0.114 * blue
-    return torch.stack([luma, 0.5 * blue - 0.168735892 * red, 0.5 * red - 0.081312411 * blue], 1)
+    """Full-range JPEG YCbCr minus 128."""
+    return torch.stack(kernels.ycbcr(*images.unbind(1)), 1)
 
 
 def rgb_from_ycbcr(planes: Tensor) -> Tensor:
@@ -58,7 +51,7 @@ def three_taps(size: int) -> Tensor:
     """float64 (8, size, 3): the weights of pixels i - 1, i and i + 1 in each frequency at i."""
     before, after = _taps(size, torch.device("cpu")).double()
     own = -before - after
-    own[0] += _DC_GAIN
+    own[0] += kernels.DC_GAIN
     return torch.stack([before, own, after], 2)
 
 
@@ -72,42 +65,78 @@ def block_dct(images: Tensor) -> Tensor:
 
 def colour_coefficients(images: Tensor, first: int) -> Tensor:
     """Frequencies `first` to 63 of each colour. (B, 3, H, W) -> (B, 3, 64 - first, H, W)."""
-    planes = centred_ycbcr(images)
-    if not _differentiable_or_foreign(planes):
-        batch, _, height, width = planes.shape
-        out = _jit.empty(planes, batch, 3, FREQUENCIES - first, height, width)
-        _jit.launch(_colours_kernel, planes, *_taps_for(planes), first, out)
-        return out
-    return _transform(planes, *_taps_for(planes))[:, :, first:]
+    if _differentiable_or_foreign(images):
+        return _transform(images)[:, :, first:]
+    out = _jit.empty(images, len(images), 3, FREQUENCIES - first, *images.shape[2:])
+    _jit.launch(kernels.colours, *_flat(images), first, out.flatten(3))
+    return out
 
 
-def fused_coefficients(images: Tensor, first: int) -> Tensor:
-    """Frequencies `first` to 63 after fusion. (B, 3, H, W) -> (B, 64 - first, H, W)."""
-    planes = centred_ycbcr(images)
-    if not _differentiable_or_foreign(planes):
-        batch, _, height, width = planes.shape
-        out = _jit.empty(planes, batch, FREQUENCIES - first, height, width)
-        _jit.launch(_fused_kernel, planes, *_taps_for(planes), first, out)
+class Fused:
+    """The fused coefficients of float32 images.
+
+    A kernel computes them anew for each method, which takes less time than storing them.
+    """
+
+    def __init__(self, images: Tensor) -> None:
+        self._images = images
+        foreign = _differentiable_or_foreign(images)
+        self._stored = fuse_frequencies(_transform(images)) if foreign else None
+
+    def ac(self) -> Tensor:
+        """(B, 63, H, W), in their own order."""
+        if self._stored is not None:
+            return self._stored[:, 1:]
+        return self.select(torch.arange(FREQUENCIES - 1), FREQUENCIES - 1)
+
+    def dc_and_energies(self) -> tuple[Tensor, Tensor]:
+        """(B, H, W), and Equation 1 for the AC channels, float64 (B, 63)."""
+        if self._stored is not None:
+            norms = torch.linalg.vector_norm(self._stored.detach()[:, 1:], dim=-1)
+            return self._stored[:, 0], norms.double().square().sum(-1)
+        energies = torch.empty(len(self._images), FREQUENCIES, dtype=torch.float64)
+        return self._launch(torch.tensor([0]), 1, energies)[:, 0], energies[:, 1:]
+
+    def select(self, order: Tensor, channels: int) -> Tensor:
+        """AC frequencies `order`, (B, K) or (K,) from 0, then zeros. -> (B, channels, H, W)."""
+        batch, _, height, width = self._images.shape
+        if self._stored is None:
+            return self._launch(1 + order, channels, torch.empty(batch, 0, dtype=torch.float64))
+        index = (1 + order)[..., None, None].expand(batch, -1, height, width)
+        return F.pad(self._stored.gather(1, index), (0, 0, 0, 0, 0, channels - index.shape[1]))
+
+    def _launch(self, frequencies: Tensor, channels: int, energies: Tensor) -> Tensor:
+        batch, _, height, width = self._images.shape
+        places = torch.full((batch, FREQUENCIES), -1)
+        kept = torch.arange(frequencies.shape[-1])
+        places.scatter_(1, frequencies.expand(batch, -1), kept.expand(batch, -1))
+        out = _jit.empty(self._images, batch, channels, height, width)
+        _jit.launch(kernels.fused, *_flat(self._images), places, out.flatten(2), energies)
         return out
-    return fuse_frequencies(_transform(planes, *_taps_for(planes)))[:, first:]
 
 
 def fuse_frequencies(coefficients: Tensor) -> Tensor:
     """Keep, per frequency and pixel, the Y, Cb or Cr value of largest magnitude (HFCF §3.2).
 
-    (B, 3, F, H, W) -> (B, F, H, W). The sign is kept, and a tie goes to the earlier colour.
+    (B, 3, K, H, W) -> (B, K, H, W). The sign is kept, and a tie goes to the earlier colour.
     """
     luma, blue, red = coefficients.unbind(1)
     best = torch.where(blue.abs() > luma.abs(), blue, luma)
     return torch.where(red.abs() > best.abs(), red, best)
 
 
-def _differentiable_or_foreign(planes: Tensor) -> bool:
-    return planes.requires_grad or not _jit.runs_on(planes)
+def _differentiable_or_foreign(images: Tensor) -> bool:
+    return images.requires_grad or not _jit.runs_on(images)
 
 
-def _taps_for(planes: Tensor) -> tuple[Tensor, Tensor]:
-    return _taps(planes.shape[-2], planes.device), _taps(planes.shape[-1], planes.device)
+def _taps_for(images: Tensor) -> tuple[Tensor, Tensor]:
+    return _taps(images.shape[-2], images.device), _taps(images.shape[-1], images.device)
+
+
+def _flat(images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A kernel's first arguments."""
+    vertical, horizontal = _taps_for(images)
+    return images.flatten(2), vertical, horizontal.repeat(1, 1, images.shape[2])
 
 
 @lru_cache(maxsize=32)
@@ -124,8 +153,9 @@ def _taps(size: int, device: torch.device) -> Tensor:
         return torch.tensor(taps, dtype=torch.float32, device=device)
 
 
-def _transform(planes: Tensor, vertical: Tensor, horizontal: Tensor) -> Tensor:
+def _transform(images: Tensor) -> Tensor:
     """The torch form, all elementwise, so that autocast and TF32 cannot lower its precision."""
+    planes, (vertical, horizontal) = centred_ycbcr(images), _taps_for(images)
     rows = _along(planes.unsqueeze(2), horizontal[:, :, None, :], dim=-1)
     both = _along(rows.unsqueeze(2), vertical[:, :, None, :, None], dim=-2)
     return both.flatten(2, 3)
@@ -137,74 +167,5 @@ def _along(x: Tensor, taps: Tensor, dim: int) -> Tensor:
     padded = torch.cat([x.narrow(dim, 0, 1), x, x.narrow(dim, size - 1, 1)], dim)
     out = taps[0] * (padded.narrow(dim, 0, size) - x)
     out.addcmul_(taps[1], padded.narrow(dim, 2, size) - x)
-    out[:, :, :1] += _DC_GAIN * x
+    out[:, :, :1] += kernels.DC_GAIN * x
     return out
-
-
-@_jit.inline
-def _horizontal_pass(plane: Floats, taps: Floats, v: int, out: Floats) -> None:
-    """Fill rows 1..H of `out` (H + 2, W) with frequency v, and replicate its border rows."""
-    height, width = plane.shape
-    gain = np.float32(_DC_GAIN if v == 0 else 0)
-    before, after = taps[0, v], taps[1, v]
-    for i in range(height):
-        x, row = plane[i], out[i + 1]
-        for j in range(width):
-            row[j] = gain * x[j]
-        for j in range(width - 1):
-            row[j] += after[j] * (x[j + 1] - x[j])
-        for j in range(width - 1):
-            row[j + 1] += before[j + 1] * (x[j] - x[j + 1])
-    for j in range(width):
-        out[0, j] = out[1, j]
-        out[height + 1, j] = out[height, j]
-
-
-@_jit.inline
-def _tap(rows: Floats, i: int, j: int, before: float, after: float, gain: np.float32) -> float:
-    x: float = rows[i + 1, j]
-    value: float = before * (rows[i, j] - x) + after * (rows[i + 2, j] - x) + gain * x
-    return value
-
-
-@_jit.kernel
-def _colours_kernel(
-    planes: Floats, vertical: Floats, horizontal: Floats, first: int, out: Floats
-) -> None:
-    batch, _, height, width = planes.shape
-    for image in numba.prange(batch):
-        rows = np.empty((height + 2, width), np.float32)
-        for colour in range(3):
-            for v in range(BLOCK):
-                _horizontal_pass(planes[image, colour], horizontal, v, rows)
-                for u in range(1 if v < first else 0, BLOCK):
-                    gain = np.float32(_DC_GAIN if u == 0 else 0)
-                    channel = out[image, colour, BLOCK * u + v - first]
-                    for i in range(height):
-                        before, after = vertical[0, u, i], vertical[1, u, i]
-                        for j in range(width):
-                            channel[i, j] = _tap(rows, i, j, before, after, gain)
-
-
-@_jit.kernel
-def _fused_kernel(
-    planes: Floats, vertical: Floats, horizontal: Floats, first: int, out: Floats
-) -> None:
-    batch, _, height, width = planes.shape
-    for image in numba.prange(batch):
-        rows = np.empty((3, height + 2, width), np.float32)
-        luma, blue, red = rows[0], rows[1], rows[2]
-        for v in range(BLOCK):
-            for colour in range(3):
-                _horizontal_pass(planes[image, colour], horizontal, v, rows[colour])
-            for u in range(1 if v < first else 0, BLOCK):
-                gain = np.float32(_DC_GAIN if u == 0 else 0)
-                channel = out[image, BLOCK * u + v - first]
-                for i in range(height):
-                    before, after = vertical[0, u, i], vertical[1, u, i]
-                    for j in range(width):
-                        best = _tap(luma, i, j, before, after, gain)
-                        other = _tap(blue, i, j, before, after, gain)
-                        best = other if abs(other) > abs(best) else best
-                        other = _tap(red, i, j, before, after, gain)
-                        channel[i, j] = other if abs(other) > abs(best) else best

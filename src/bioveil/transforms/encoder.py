@@ -74,9 +74,9 @@ class Encoder(nn.Module):
         energies, distances = [], []
         for batch in batches:
             images = dct.as_float_rgb(batch.to(self.map_order.device))
-            fused = dct.fused_coefficients(images, first=0)
-            energies.append(_energies(fused))
-            distances.append(_distances(self._codes(images), fused).double())
+            dc, energy = dct.Fused(images).dc_and_energies()
+            energies.append(energy)
+            distances.append(_distances(self._codes(images), dc).double())
         self.frequency_order.copy_(_ranking(-torch.cat(energies).sum(0)))
         self.map_order.copy_(_ranking(torch.cat(distances).sum(0)))
         self.needs_fit = False
@@ -88,7 +88,7 @@ class Encoder(nn.Module):
         if self.row == "dctdp":
             return dct.colour_coefficients(images, first=1).flatten(1, 2)
         if self.row == "dctdp-ff":
-            return dct.fused_coefficients(images, first=1)
+            return dct.Fused(images).ac()
         if self.needs_fit:
             raise BioveilError("This encoder has order='fitted': call its fit() before using it.")
         return self._hybrid(images)
@@ -97,29 +97,33 @@ class Encoder(nn.Module):
         """Which AC frequency, from 0, each frequency channel holds. -> (B, 63), or fewer if cut."""
         if not self.uses_colour:
             return torch.arange(_AC).expand(len(images), _AC)
-        fused = (dct.fused_coefficients(part.float(), first=0) for part in images.split(16))
-        return torch.cat([self._frequency_order(each) for each in fused])
+        if self._fixed:
+            return self.frequency_order[: self._frequencies].expand(len(images), -1)
+        _, energies = dct.Fused(dct.as_float_rgb(images)).dc_and_energies()
+        return _ranking(-energies)[:, : self._frequencies]
 
     def extra_repr(self) -> str:
         return f"{self.row}, channels={self.channels}"
 
     def _codes(self, images: Tensor) -> Tensor:
-        return lbp.dlbp_codes(torch.cat([images, self.similarity(images)], 1))
-
-    def _frequency_order(self, fused: Tensor) -> Tensor:
-        order = self.frequency_order if self._fixed else _ranking(-_energies(fused))
-        return order.expand(len(fused), _AC)[:, : self._frequencies]
+        # On the CPU a few at a time, so that the planes reuse their memory.
+        parts = images.split(4 * torch.get_num_threads()) if _jit.runs_on(images) else [images]
+        return torch.cat([lbp.dlbp_codes(torch.cat([x, self.similarity(x)], 1)) for x in parts])
 
     def _hybrid(self, images: Tensor) -> Tensor:
-        batch, kept = len(images), self._frequencies
-        fused = dct.fused_coefficients(images, first=0)
-        out = _select(fused, 1 + self._frequency_order(fused), self.channels)
+        batch, kept, fused = len(images), self._frequencies, dct.Fused(images)
+        if self._fixed:
+            frequencies = self.frequency_order
+        else:
+            dc, energies = fused.dc_and_energies()
+            frequencies = _ranking(-energies)
+        out = fused.select(frequencies[..., :kept], self.channels)
         if self._colour == "lbp":
             out[:, kept:] = lbp.lbp(images)
             return out
 
         codes = self._codes(images)
-        order = self.map_order if self._fixed else _ranking(_distances(codes, fused))
+        order = self.map_order if self._fixed else _ranking(_distances(codes, dc))
         # The nearest map shows the face best, and is dropped.
         place = order.argsort().expand(batch, lbp.MAPS) - 1
         offset = kept if self._colour == "concat" else 0
@@ -138,27 +142,5 @@ def _ranking(values: Tensor) -> Tensor:
     return values.argsort(dim=-1, stable=True)
 
 
-def _energies(fused: Tensor) -> Tensor:
-    """Equation 1 for the AC channels. (B, 64, H, W) -> float64 (B, 63)."""
-    # Short float32 sums along rows, then float64: close energies keep their order.
-    norms: Tensor = torch.linalg.vector_norm(fused.detach(), dim=-1)
-    return norms.double().square().sum(-1)[:, 1:]
-
-
-def _distances(codes: Tensor, fused: Tensor) -> Tensor:
-    return lbp.dlbp_distances(codes, fused[:, 0] / dct.BLOCK + 128)
-
-
-def _select(source: Tensor, index: Tensor, channels: int) -> Tensor:
-    """Channels `index[b]` of each image, then zeros up to `channels`."""
-    batch, _, height, width = source.shape
-    kept = index.shape[1]
-    out = _jit.empty(source, batch, channels, height, width)
-    out[:, kept:] = 0
-    if _jit.runs_on(source) and not source.requires_grad:
-        # One copy of whole planes, where `gather` would look up every element.
-        for image, chosen, target in zip(source, index, out, strict=True):
-            torch.index_select(image, 0, chosen, out=target[:kept])
-    else:
-        out[:, :kept] = source.gather(1, index[..., None, None].expand(-1, -1, height, width))
-    return out
+def _distances(codes: Tensor, dc: Tensor) -> Tensor:
+    return lbp.dlbp_distances(codes, dc / dct.BLOCK + 128)

@@ -23,6 +23,8 @@ _NEIGHBOURS = ((0, 0), (0, 1), (0, 2), (1, 2), (2, 2), (2, 1), (2, 0), (1, 0))
 # Distances are summed as integers, so that no device's order of summation can change a rank.
 _FIXED_POINT = 1 << 16
 
+Floats = NDArray[np.float32]
+
 
 def relative_similarity(images: Tensor) -> Tensor:
     """|a - b| / (min(a, b) + 1) for RG, RB and GB. (B, 3, H, W) -> (B, 3, H, W).
@@ -47,7 +49,7 @@ def dlbp_codes(planes: Tensor) -> Tensor:
     batch, _, height, width = planes.shape
     codes = planes.new_zeros((batch, len(_NEIGHBOURS), height, width), dtype=torch.uint8)
     if _jit.runs_on(planes):
-        _jit.launch(_codes_kernel, _pad(planes).contiguous(), codes)
+        _jit.launch(_codes_kernel, _pad(planes).flatten(2).contiguous(), codes)
         return codes
     for n, bits in enumerate(_comparisons(planes)):
         for bit in bits.unbind(1):
@@ -97,18 +99,29 @@ def _comparisons(planes: Tensor) -> Iterator[Tensor]:
         yield padded[..., top : top + height, left : left + width] >= planes
 
 
+@_jit.inline
+def _append_bit(code: NDArray[np.uint8], centre: Floats, neighbour: Floats) -> None:
+    for p in range(len(code)):
+        code[p] = 2 * code[p] + (neighbour[p] >= centre[p])
+
+
 @_jit.kernel
-def _codes_kernel(padded: NDArray[np.float32], codes: NDArray[np.uint8]) -> None:
+def _codes_kernel(padded: Floats, codes: NDArray[np.uint8]) -> None:
     batch, neighbours, height, width = codes.shape
     for image in numba.prange(batch):
+        # Flat, with the padding's columns, so that the loop is long enough to vectorise.
+        wide = np.empty((height, width + 2), np.uint8)
+        code = wide.ravel()[:-2]
         for n in range(neighbours):
             top, left = _NEIGHBOURS[n]
-            for plane in padded[image]:
-                for i in range(height):
-                    code = codes[image, n, i]
-                    centre, neighbour = plane[i + 1][1:], plane[i + top][left:]
-                    for j in range(width):
-                        code[j] = 2 * code[j] + (neighbour[j] >= centre[j])
+            code[:] = 0
+            for index in range(padded.shape[1]):
+                plane = padded[image, index]
+                _append_bit(code, plane[width + 3 :], plane[top * (width + 2) + left :])
+            for i in range(height):
+                source, target = wide[i], codes[image, n, i]
+                for j in range(width):
+                    target[j] = source[j]
 
 
 @_jit.kernel
@@ -132,9 +145,7 @@ def _distances_kernel(
 
 
 @_jit.kernel
-def _scatter_kernel(
-    codes: NDArray[np.uint8], channels: NDArray[np.int64], out: NDArray[np.float32]
-) -> None:
+def _scatter_kernel(codes: NDArray[np.uint8], channels: NDArray[np.int64], out: Floats) -> None:
     batch, neighbours, height, width = codes.shape
     for image in numba.prange(batch):
         for i in range(height):

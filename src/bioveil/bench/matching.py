@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from bioveil.bench.measuring import Lines
 from bioveil.metrics.agreement import Agreement
 from bioveil.metrics.search import unit_length
 from bioveil.mpc import LocalSession
@@ -31,8 +32,8 @@ _PLAN = {"paper": [(1, 3)], "fixed-gallery": [(1, 24), (48, 3)], "decision": [(1
 _STOCK_QUERIES = 3
 
 
-def compare(rows: int, size: int) -> list[dict[str, Any]]:
-    """Times are medians, and like bytes they are for one query. Ours include the dealer's part."""
+def matching(_: torch.device, rows: int = 85_742, size: int = 512) -> Lines:
+    """Always on the CPU. Times and bytes are medians for one query. Ours include the dealer's."""
     gallery, queries = templates(rows, size, 144)
     exact, lines = gallery.double(), []
     with tqdm(desc="matching", total=1 + len(_PLAN), leave=False) as progress:

@@ -1,0 +1,93 @@
+"""What is compared with what, at tiny sizes. No test judges a timing."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from bioveil.bench import encoders, matching, measuring, scaling, search, training
+from bioveil.cli import main
+from bioveil.datamodules import index_cache
+from bioveil.transforms import Encoder
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def place(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    return torch.device(request.param)
+
+
+def limits(lines):
+    assert all(line["ratio"] > 0 for line in lines)
+    assert all(
+        line["met"] == (line["ratio"] <= line["at most"]) for line in lines if line["at most"]
+    )
+    return [line["at most"] for line in lines]
+
+
+def test_the_baseline_computes_what_the_encoder_does(place):
+    images = torch.randint(256, (2, 3, 7, 10), dtype=torch.uint8, device=place)
+    torch.testing.assert_close(
+        encoders.literal_dct(images), Encoder("dctdp")(images), atol=2e-3, rtol=0
+    )
+
+
+def test_added_memory_is_that_of_the_work_alone(place):
+    torch.ones(100_000_000, device=place)  # an earlier, higher peak
+    held = torch.ones(10_000_000, device=place)
+    added = measuring.added_megabytes(place, lambda: held.repeat(3))
+    assert added == pytest.approx(120, abs=10)
+
+
+def test_encoders_noise_and_search_stand_beside_their_baselines(place):
+    lines = encoders.encoder(place, batch=2, size=8)
+    assert [line["channels"] for line in lines] == [189, 63, 66, 63, 30, 126, 63]
+    assert limits(lines) == [None, 1.5, None, None, None, 3, None]
+    assert lines[1]["ratio"] == lines[1]["ms/image"] / lines[1]["floor ms"]
+    assert encoders.memory(place, batch=2, size=8)[5]["output MB"] == 2 * 126 * 64 * 4 / 1e6
+    assert limits(encoders.noise(place, batch=2, size=8)) == [1 / 3, 1 / 3, None]
+    bare, own, *_ = search.identification(place, rows=50, queries=20, size=16)
+    assert own["ratio"] == own["seconds"] / bare["seconds"]
+
+
+@pytest.mark.slow
+def test_a_step_and_a_round_take_turns_with_their_bare_loops(place, monkeypatch):
+    monkeypatch.setattr(training, "keep_freed_memory", lambda: None)
+    assert limits(training.step(place, "iresnet-narrow", size=12, repeats=1)) == [1.1]
+    assert limits(training.federation(place, palms=2, repeats=2)) == [1.1, 1.1, None, None]
+
+
+@pytest.mark.slow
+def test_each_job_is_measured_at_both_sizes(place, monkeypatch):
+    monkeypatch.setattr(index_cache, "LEAST_IMAGES", index_cache.LEAST_IMAGES)
+    lines = scaling.scaling(place, shrink=100)
+    assert [line["cost"] for line in lines] == ["seconds", "added MB"] * 5
+    assert all(line["ratio"] == line["10×"] / line["1×"] for line in lines[::2])
+
+
+@pytest.mark.slow
+def test_matching_stands_beside_stock_crypten():
+    stock, paper, fixed, *rest = matching.matching(CPU, rows=500)
+    # Both send the masked gallery each way, so CrypTen's count and ours must be alike.
+    assert [stock["MB"], paper["MB"]] == pytest.approx([2 * 8 * 500 * 508 / 1e6] * 2, rel=0.02)
+    assert fixed["times fewer bytes"] == pytest.approx(2 * 500 * 508 / (500 + 508), rel=0.02)
+    assert fixed["largest error"] < stock["largest error"] < 1e-3
+    assert all(line["rank 1 agrees %"] == 100 for line in (paper, fixed, *rest))
+
+
+@pytest.mark.slow
+def test_the_command_prints_and_saves_its_lines(capsys):
+    assert main(["bench", "startup", "--json=bench.json"]) == 0
+    saved = json.loads(Path("bench.json").read_text())
+    (line,) = saved["benchmarks"]["startup"]
+    assert (saved["device"], line["ratio"]) == ("cpu", line["seconds"] / 0.5)
+    assert "bioveil --help" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_a_missing_gpu_is_named(refused):
+    assert "GPU" in refused("bench", "--device=cuda")
