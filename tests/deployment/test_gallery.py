@@ -230,3 +230,10 @@ def test_orl_is_identified_as_well_under_one_key_as_under_none(benchmarks):
     for mode in [], ["--secure"]:
         found = [each["nearest"] for each in answers("identify", "run", *queries, *mode)]
         assert np.mean(np.array(found) == truth) == pytest.approx(unprotected, abs=0.03)
+
+
+def test_folders_of_one_name_are_not_taken_for_one_person(refused):
+    for person, site in enumerate(["north", "south"]):
+        Path(site, "001").mkdir(parents=True)
+        draw_face(person, 0).save(f"{site}/001/1.png")
+    assert "may be two people" in refused("enroll", "run", "north", "south", *FILES)

@@ -38,8 +38,20 @@ def by_person(paths: Sequence[Path], name: str | None) -> dict[str, list[Path]]:
             f"Whose are the photos in {folders.pop()}? Give --name for one person, or a folder for "
             "each person, or a list of path,label."
         )
-    if len({folder.name for folder in folders}) < len(folders):
-        raise BioveilError("Two folders have one name. Give a list of path,label.")
+    folders |= {
+        (path / file.partition("/")[0]).absolute()
+        for path in paths
+        if path.is_dir()
+        for file in list_tree(path)
+        if "/" in file
+    }
+    by_name: dict[str, Path] = {}
+    for folder in sorted(folders):
+        if (twin := by_name.setdefault(folder.name, folder)) != folder:
+            raise BioveilError(
+                f"Two folders have one name, and may be two people: {twin} and {folder}. Give the "
+                "folder that holds one for each person, or a list of path,label."
+            )
     people: dict[str, list[Path]] = {}
     for photo, label in photos.items():
         people.setdefault(label or photo.absolute().parent.name, []).append(photo)
