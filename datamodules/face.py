@@ -132,6 +132,9 @@ class FaceDataModule(LightningDataModule):
         rest = faces.subset([i for i, each in enumerate(faces.names) if each not in shared])
         return replace(_evaluation_set(name, rest, {}), flags=overlap._replace(shared=[]).flags())
 
+    def validation_names(self) -> list[str]:
+        return self._split[1].names
+
     def training_sample(self, count: int) -> Iterator[Tensor]:
         """Up to `count` training images at even steps, not augmented, in uint8 batches."""
         dataset = TrainingDataset(self._split[0], self.image_size)

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from lightning import LightningModule
 from torch import Tensor
 
@@ -37,7 +36,7 @@ class Inversion(LightningModule):
         # On the differences between neighbours too, since recognisers read edges, not shading.
         error = self.network(uploads) - images
         terms = error, error.diff(dim=2), error.diff(dim=3)
-        loss = torch.stack([F.l1_loss(each, torch.zeros_like(each)) for each in terms]).sum()
+        loss = torch.stack([each.abs().mean() for each in terms]).sum()
         self.log("train/loss", loss, prog_bar=True)
         return loss
 

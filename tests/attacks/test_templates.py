@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from scipy import integrate, stats
 
-from bioveil.attacks.templates import Prior, with_keys, without_keys
+from bioveil.attacks.templates import Prior, with_keys, with_known_pairs, without_keys
 from bioveil.audit import templates
 from bioveil.callbacks.records import Outputs
+from bioveil.deployment.keys import protect
 from bioveil.metrics.leakage import linkability, match_rates, match_scores
 from bioveil.protection import PolyProtect, SignProjection
 
@@ -77,6 +78,18 @@ def test_the_key_free_estimate(prior, scheme, leaks):
     assert found > 0.9 if leaks else found < 0.15
 
 
+@pytest.mark.parametrize("scheme", [PolyProtect(), SignProjection(1024)])
+def test_known_pairs_stand_in_for_the_gallerys_one_key(prior, scheme):
+    victims, (key,) = people(60), scheme.draw_keys(1, random.Random(0))
+    estimate, stored = with_known_pairs(scheme, key, prior), protect(scheme, victims, key)
+    found, chance = (
+        match_scores(estimate(each), victims, victims)[0].median()
+        for each in (stored, torch.randn_like(stored))
+    )
+    assert found > 0.9
+    assert abs(chance) < 0.15
+
+
 @pytest.mark.parametrize("distance", [0, 1, 2, 9])
 def test_d_sys_is_the_integral_for_two_gaussians(distance):
     def density(score):
@@ -105,7 +118,8 @@ def test_the_three_criteria_tell_the_schemes_apart(tmp_path):
     assert min(rate["open/D_sys of cosines"], rate["poly/D_sys of estimates"]) > 60
     assert max(rate["sign/D_sys of cosines"], rate["sign/D_sys of estimates"]) < 20
     assert max(rate["sign/revoked accepted"], rate["sign, no key/same photo"]) < 5
-    assert rate["sign, keys of 1/same photo"] == 100
+    assert rate["sign, keys of 1/same photo"] == rate["sign, known pairs/same photo"] == 100
+    assert 0 < rate["random scores/D_sys"] < 20
 
 
 def test_a_sign_template_is_fixed_by_its_key_alone():

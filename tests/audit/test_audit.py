@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from fakes import SMALL_FACES, SMALL_PALMS, UNTRACKED, write_people
+from formats import python2_bin
 
 from bioveil.cli import main
 from bioveil.deployment import ClientHalf
@@ -30,6 +31,8 @@ def test_a_face_audit_trains_its_judge_and_joins_the_report(
     folder, parts = audited("run")
     rates, measures = parts["upload"]["rates"], parts["upload"]["measures"]
     assert rates["synthetic/original/same photo"]["value"] == 100
+    assert Path(parts["upload"]["judge"]["file"]) == judge.absolute() / "checkpoints/best.ckpt"
+    assert "accelerator: auto" in (judge / "config.yaml").read_text()
     assert measures["white-box/PSNR dB"] > measures["mean image/PSNR dB"] + 6
     with (folder / "scores/upload.csv").open() as file:
         lines = [line for line in csv.DictReader(file) if line["attack"] == "white-box"]
@@ -85,23 +88,19 @@ def test_a_palm_audit(commands, row):
     assert ("features, black-box/SSIM" in updates["measures"]) == (row == "fedfed")
 
 
-def test_a_client_that_sends_no_model_has_no_update(refused):
-    assert (
-        main(
-            [
-                "fit",
-                "-c",
-                "palm/demo",
-                "-c",
-                "palm/local",
-                *SMALL_PALMS,
-                "--evaluate=false",
-                "--out=run",
-            ]
-        )
-        == 0
-    )
-    assert "uploads no model" in refused("audit", "run")
+@pytest.mark.parametrize(("row", "cause"), [("local", "uploads no model"), ("fedavg", "open-set")])
+def test_a_palm_run_without_updates_or_victims_is_refused(refused, row, cause):
+    options = *SMALL_PALMS, "--data.open_palms=0", "--evaluate=false", "--out=run"
+    assert main(["fit", "-c", "palm/demo", "-c", f"palm/{row}", *options]) == 0
+    assert cause in refused("audit", "run")
+
+
+def test_the_frontier_refuses_a_set_that_would_leave_its_attacks_empty(refused):
+    write_people(Path("data/cfp"), ["Ivy", "Moss", "Reed", "Rush", "Sedge"], shots=5)
+    face = Path("data/cfp/Ivy/Ivy_0001.png").read_bytes()
+    Path("data/lfw.bin").write_bytes(python2_bin([face] * 40, [True, False] * 10))
+    options = "--data=data", "--data.exclude=null", "--data.validation_identities=2", "--dry-run"
+    assert "names its people" in refused("reproduce", "privacy-frontier", *options)
 
 
 def test_fine_tuning_starts_from_the_weights_and_stays_on_their_data(finished_run, refused):
@@ -118,6 +117,7 @@ def test_fine_tuning_starts_from_the_weights_and_stays_on_their_data(finished_ru
     )
     for name in "noise.rho", "backbone.linear.weight", "head.weight":
         assert torch.equal(old[name], new[name])
+    assert "--judge" in refused("audit", "run")
     assert "other data" in refused("fit", *options, "--data.identities=9")
     assert "encoder" in refused("fit", *options, "-c", "face/dctdp")
 

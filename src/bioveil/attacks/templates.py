@@ -105,7 +105,19 @@ def without_keys(scheme: TemplateProtection, prior: Prior) -> Callable[[Tensor],
     if isinstance(scheme, PolyProtect):
         sample = scheme.protect(prior.mean[None], scheme.draw_keys(1, random.Random(0)))
         return _from_linear_term(_positions(scheme, sample.shape[1]), prior)
-    keys = scheme.draw_keys(len(prior.embeddings), random.Random(0))
+    return _regression(scheme, scheme.draw_keys(len(prior.embeddings), random.Random(0)), prior)
+
+
+def with_known_pairs(
+    scheme: TemplateProtection, key: Tensor, prior: Prior
+) -> Callable[[Tensor], Tensor]:
+    """As `without_keys`, for a gallery of one key, in which the attacker has enrolled its own."""
+    return _regression(scheme, key.expand(len(prior.embeddings), *key.shape), prior)
+
+
+def _regression(
+    scheme: TemplateProtection, keys: Tensor, prior: Prior
+) -> Callable[[Tensor], Tensor]:
     own = unit_length(scheme.protect(prior.embeddings, keys)).float()
     ridge = 0.1 * len(own) / own.shape[1] * torch.eye(own.shape[1])
     regression = torch.linalg.solve(own.T @ own + ridge, own.T @ (prior.embeddings - prior.mean))

@@ -79,8 +79,12 @@ def plan(
     sets = request.sets or ["lfw"] * (request.scale != "demo")
     (base,) = reproduce.plan(replace(request, table="hfcf-table1", rows=rows, sets=sets))
     name, planner = base.sets[0], Planner()
-    if len(benchmarks := [each for each in base.jobs[0].sets if each != "val"]) != 1:
-        raise BioveilError(f"The victims come from {name}, which --data must hold.")
+    wanted = base.jobs[0].sets.get(name)
+    if wanted is None or not wanted.facts["identities"]:
+        raise BioveilError(
+            f"The victims come from {name}. --data must hold it as a folder that names its people, "
+            "with one pair list, as lfw does."
+        )
 
     runs: dict[str, Sequence[Sequence[Job]]] = {_JUDGE: base.runs.pop(_JUDGE)}
     curves: dict[str, list[str]] = {}
@@ -92,9 +96,7 @@ def plan(
                 title = row + f", seed {seed}" * (len(seeds) > 1)
                 fit = _point(planner, title, released, previous[seed], budget, request.scale)
                 (judge,) = runs[_JUDGE][seed]
-                points.append(
-                    [fit, _audit(fit, judge, replace(audit, set=benchmarks[0]), request.data)]
-                )
+                points.append([fit, _audit(fit, judge, replace(audit, set=name), request.data)])
                 previous[seed] = fit
             runs[row] = points
             curves.setdefault(method, []).append(row)

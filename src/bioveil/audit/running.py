@@ -30,6 +30,8 @@ from bioveil.metrics.protocols import evenly, flagged, gallery_and_queries
 _OWN_IMAGES, _OWN_EMBEDDINGS = 4096, 2048
 # What makes a row of a scale, and so what its judge goes without.
 _PROTECTION = "encoder", "channel_order", "noise", "budget_mean", "sensitivity", "algorithm"
+_SEEN_CALIBRATION = "threshold set on the judge's training identities"
+_Judging = Callable[[str | None, str], Embedder]  # from a client and a kind
 
 
 class Part(NamedTuple):
@@ -60,11 +62,15 @@ def run(path: Path, data: str | None, options: Options) -> Path:
             "--data the run's own, and audit the run that trained the checkpoint."
         )
 
-    def judge() -> Path:
+    judged: dict[str, Any] = {}
+
+    def judge(client: str | None, kind: str) -> Embedder:
         chosen = checkpoint_of(options.judge or _trained_judge(cli, source))
         if chosen.resolve().parent == checkpoint.resolve().parent:
             raise BioveilError("--judge must be another run: it would know this one's blind spots.")
-        return chosen
+        found = Embedder(chosen, client, kind=kind)
+        judged["judge"] = {"file": str(chosen.absolute()), "fingerprint": found.fingerprint}
+        return found
 
     plan = _faces if isinstance(cli.datamodule, FaceDataModule) else _palms
     parts = list(plan(cli, saved, checkpoint, options, judge))
@@ -75,7 +81,7 @@ def run(path: Path, data: str | None, options: Options) -> Path:
             seed_everything(0, verbose=False)
             outputs = Outputs(folder.path)
             rates = {f"{part.source}/{name}": rate for name, rate in part.work(outputs).items()}
-            facts = {"flags": part.flags, "images": len(part.victims.files)}
+            facts = {"flags": part.flags, "images": len(part.victims.files), **judged}
             facts |= {"checkpoint": {"file": checkpoint.name, "step": saved["global_step"]}}
             write_set(part.name, facts | {"settings": options.settings()}, rates, outputs)
         folder.finish()
@@ -90,7 +96,9 @@ def judge_job(planner: Planner, config: dict[str, Any], folder: Path) -> Job:
     kept = {k: v for k, v in model["init_args"].items() if k not in _PROTECTION}
     row = "palm/centralised" if "algorithm" in model["init_args"] else "face/arcface"
     file = folder / "judge.yaml"
-    own = {key: config[key] for key in ("seed_everything", "trainer", "data")}
+    own = {key: config[key] for key in ("seed_everything", "data")}
+    # The audit's machine need not be the one that trained the run.
+    own["trainer"] = config["trainer"] | {"accelerator": "auto", "devices": 1}
     files.write_text(file, yaml.safe_dump(own | {"model": model | {"init_args": kept}}))
     arguments = [f"--config={file}", f"--config={row}"]
     if model["init_args"]["encoder"] == "arcface":
@@ -99,6 +107,11 @@ def judge_job(planner: Planner, config: dict[str, Any], folder: Path) -> Job:
 
 
 def _trained_judge(cli: Experiment, source: RunFolder) -> Path:
+    if cli.saved_config["start_from"]:
+        raise BioveilError(
+            f"{source.path} was fine-tuned, and its schedule is too short to train a judge. "
+            "Name an unprotected run with --judge."
+        )
     job = judge_job(Planner(source.path.parent), cli.saved_config, source.path / "audits")
     if job.results() is None:
         print("The audit trains its judge first. --judge names another run.", file=sys.stderr)
@@ -120,13 +133,13 @@ def _victims(identities: Tensor, most: int, name: str) -> tuple[list[int], list[
 
 
 def _faces(
-    cli: Experiment, saved: dict[str, Any], path: Path, options: Options, judge: Callable[[], Path]
+    cli: Experiment, saved: dict[str, Any], path: Path, options: Options, judge: _Judging
 ) -> Iterator[Part]:
     data: FaceDataModule = cli.datamodule
     name = data.labelled_benchmark(options.set)
     seen, size = data.state_dict()["seen"], data.image_size
     if options.only != "templates":
-        recogniser = Embedder(judge(), kind="face")
+        recogniser = judge(None, "face")
         seen = [*seen, *recogniser.seen]
     people = data.unseen_in(name, seen)
     held = data.evaluation_sets("validate")[0]
@@ -142,12 +155,18 @@ def _faces(
     own = torch.cat(list(data.training_sample(_OWN_IMAGES)))
     own = own[torch.randperm(len(own), generator=torch.Generator().manual_seed(0))]
     flags = list(people.flags)
+    judged_flags = list(flags)
+    if options.only != "templates":
+        # The validation people of a judge with the run's own split were not trained on.
+        own_split = recogniser.seen == data.state_dict()["seen"]
+        if not own_split and set(recogniser.seen) & set(data.validation_names()):
+            judged_flags.append(_SEEN_CALIBRATION)
 
     def of_uploads(outputs: Outputs) -> dict[str, Estimate]:
         bench = Judge(recogniser.embed_pixels, calibration, options.fmr)
         model = load_recognizer(saved, path)
         found = uploads.attack(model, own, victims.attacked, options.steps, outputs)
-        return bench.score("upload", flagged(name, flags), found, victims, outputs)
+        return bench.score("upload", flagged(name, judged_flags), found, victims, outputs)
 
     def of_templates(outputs: Outputs) -> dict[str, Estimate]:
         images = own[:_OWN_EMBEDDINGS], calibration.images, *photos
@@ -158,13 +177,14 @@ def _faces(
         protection = getattr(cli.config_init.get("identification"), "protection", None)
         return templates.audit(templates.schemes(protection), embeddings, options.fmr, outputs)
 
-    for part, work in ("upload", of_uploads), ("templates", of_templates):
-        if options.only in (None, part):
-            yield Part(part, name, flags, victims, work)
+    if options.only != "templates":
+        yield Part("upload", name, judged_flags, victims, of_uploads)
+    if options.only != "upload":
+        yield Part("templates", name, flags, victims, of_templates)
 
 
 def _palms(
-    cli: Experiment, saved: dict[str, Any], _: Path, options: Options, judge: Callable[[], Path]
+    cli: Experiment, saved: dict[str, Any], _: Path, options: Options, judge: _Judging
 ) -> Iterator[Part]:
     data: PalmDataModule = cli.datamodule
     if options.set or options.only:
@@ -172,27 +192,28 @@ def _palms(
     federation = cli.model
     federation.on_load_checkpoint(saved)
     updates.check(federation)
-    if data.open_palms < 2:
-        raise BioveilError("The victims are the open-set palms. Train with --data.open_palms.")
     sessions = [data.images(part, 0) for part in ("reference", "probe")]
     shared = [set(each.labels.tolist()) for each in sessions]
     palms = sorted(shared[0] & shared[1])[: options.victims]
+    if len(palms) < 2:
+        raise BioveilError(
+            f"The victims are open-set palms, and {data.client_names[0]} has {len(palms)} in two "
+            "sessions. Train with more --data.open_palms, or without that client."
+        )
     first, second = ([each.labels.tolist().index(palm) for palm in palms] for each in sessions)
     names = data.files("reference", 0)
     victims = Victims(
         sessions[0].pixels[first], sessions[1].pixels[second], [names[i] for i in first]
     )
     # Palms that the judge trained on lie further apart than strangers' do.
-    own, local = (
-        data.images("public" if data.public_palms > 1 else "validation", client)
-        for client in (None, 0)
-    )
+    public = len(data.labels("public", 0).unique()) > 1
+    own, local = (data.images("public" if public else "validation", each) for each in (None, 0))
     chosen = evenly(len(local), CALIBRATION_IMAGES)
     calibration = People(local.pixels[chosen], local.labels[chosen])
-    recogniser = Embedder(judge(), data.client_names[0], kind="palm")
+    recogniser = judge(data.client_names[0], "palm")
     if set(recogniser.seen) - set(data.palm_names):
         raise BioveilError("--judge was trained on other palms, which may include the victims.")
-    name, flags = data.set_name, data.flags
+    name, flags = data.set_name, data.flags + [_SEEN_CALIBRATION] * (not public)
 
     def work(outputs: Outputs) -> dict[str, Estimate]:
         bench = Judge(recogniser.embed_pixels, calibration, options.fmr)

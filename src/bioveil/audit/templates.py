@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from bioveil.attacks.templates import Prior, with_keys, without_keys
+from bioveil.attacks.templates import Prior, with_keys, with_known_pairs, without_keys
 from bioveil.callbacks.records import Outputs
 from bioveil.deployment import keys
 from bioveil.metrics import Estimate, leakage
@@ -75,6 +75,9 @@ def audit(
         estimate = without_keys(scheme, prior)
         guesses = estimate(first)
         note(f"{name}, no key", guesses)
+        key = drawn[0, 0]
+        under_one_key = keys.protect(scheme, embeddings.attacked, key)
+        note(f"{name}, known pairs", with_known_pairs(scheme, key, prior)(under_one_key))
         inverted = embeddings.attacked[:_INVERTED]
         held = drawn[:, :_INVERTED]
         templates = torch.stack([scheme.protect(inverted, each) for each in held], 1)
@@ -92,6 +95,9 @@ def audit(
         )
         rates |= {f"{name}/{criterion}": rate for criterion, rate in criteria.items()}
     note("mean embedding", prior.mean.expand(len(embeddings.attacked), 1, -1))
+    # The histograms' bias, which every D_sys above has too.
+    chance = torch.randn(2 * [len(embeddings.attacked)], generator=torch.Generator().manual_seed(0))
+    rates["random scores/D_sys"] = leakage.linkability(chance)
     outputs.measures |= {"system/FMR %": 100 * fmr, "system/threshold": threshold}
     return rates
 
