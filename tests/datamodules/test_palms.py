@@ -3,11 +3,9 @@ from itertools import product
 from pathlib import Path
 from typing import get_args
 
-import numpy as np
 import pytest
 import torch
-from fakes import write_image
-from scipy.io import savemat
+from fakes import write_bsds, write_image
 
 from bioveil.datamodules import BSDSDataModule, PalmAugmentation, PalmDataModule
 from bioveil.datamodules.palm_layouts import parse
@@ -221,17 +219,11 @@ def test_a_stray_image_is_named_and_a_client_without_enough_is_refused():
 
 
 def test_bsds_edges_are_where_three_annotators_agree():
-    maps = [np.arange(16)[:, None].repeat(16, 1) <= row for row in range(5)]
-    for part in "train", "val":
-        write_image(Path(f"bsds500/BSR/BSDS500/data/images/{part}/7.jpg"), 0)
-        truth = Path(f"bsds500/BSR/BSDS500/data/groundTruth/{part}/7.mat")
-        truth.parent.mkdir(parents=True)
-        annotators = np.empty((1, 5), object)
-        annotators[0] = [{"Boundaries": each.astype(np.uint8)} for each in maps]
-        savemat(truth, {"groundTruth": annotators})
+    root = Path("bsds500/BSR/BSDS500/data")
+    maps = write_bsds(root)
     data = BSDSDataModule(".", crop_size=16)
     assert next(iter(data.train_dataloader()))["edges"].sum((1, 2)).tolist() == [3 * 16] * 8
     assert (next(iter(data.val_dataloader()))["boundaries"][0].numpy() == maps).all()
-    truth.write_bytes(b"damaged")
+    (root / "groundTruth/val/7.mat").write_bytes(b"damaged")
     with pytest.raises(BioveilError, match=r"val/7\.mat"):
         BSDSDataModule(".").describe()

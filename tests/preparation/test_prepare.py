@@ -3,28 +3,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from fakes import write_image
-from PIL import Image, ImageDraw
+from fakes import draw_hand, write_image
+from PIL import Image
 from scipy import ndimage
 
 from bioveil.cli import main
 from bioveil.datamodules.images import list_folder
 from bioveil.preparation import PalmCutter, warping
-
-
-def draw_hand(background="black"):
-    """Its outer valleys come nearest the palm at (249, 299) and (371, 299), 122 apart."""
-    photo = Image.new("RGB", (640, 640), background)
-    pen = ImageDraw.Draw(photo)
-    pen.rectangle((190, 290, 430, 560), "tan")
-    for left in 190, 255, 320, 385:
-        pen.rectangle((left, 130, left + 45, 300), "tan")
-    for middle in 245, 310, 375:
-        pen.circle((middle, 290), 10, background)
-    pen.line((200, 500, 90, 380), "tan", 50)
-    pen.circle((310, 403), 6, "sienna")  # 0.85 × 122 below them
-    pen.circle((350, 363), 3, "sienna")
-    return photo
 
 
 def spots(roi):

@@ -1,7 +1,8 @@
 """Tiny data sets in their native layouts, and the options of a tiny run."""
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw
+from scipy.io import savemat
 
 TINY = [
     *("-c", "face/demo"),
@@ -60,3 +61,31 @@ def write_cfp(root):
     trees = ["Alder", "Beech", "Cypress", "Elm", "Fir", "Hazel", "Larch", "Maple", "Oak", "Willow"]
     (root / "Data/list_name.txt").write_text("".join(f"{tree} Grove\n" for tree in trees))
     return root
+
+
+def write_bsds(root):
+    """One image a part. Annotator n marks rows 0 to n."""
+    maps = [np.arange(16)[:, None].repeat(16, 1) <= row for row in range(5)]
+    for part in "train", "val":
+        write_image(root / f"images/{part}/7.jpg", 0)
+        truth = root / f"groundTruth/{part}/7.mat"
+        truth.parent.mkdir(parents=True)
+        annotators = np.empty((1, 5), object)
+        annotators[0] = [{"Boundaries": each.astype(np.uint8)} for each in maps]
+        savemat(truth, {"groundTruth": annotators})
+    return maps
+
+
+def draw_hand(background="black"):
+    """Its outer valleys come nearest the palm at (249, 299) and (371, 299), 122 apart."""
+    photo = Image.new("RGB", (640, 640), background)
+    pen = ImageDraw.Draw(photo)
+    pen.rectangle((190, 290, 430, 560), "tan")
+    for left in 190, 255, 320, 385:
+        pen.rectangle((left, 130, left + 45, 300), "tan")
+    for middle in 245, 310, 375:
+        pen.circle((middle, 290), 10, background)
+    pen.line((200, 500, 90, 380), "tan", 50)
+    pen.circle((310, 403), 6, "sienna")  # 0.85 × 122 below them
+    pen.circle((350, 363), 3, "sienna")
+    return photo
