@@ -3,6 +3,7 @@
 B batch, H and W height and width.
 """
 
+import math
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
@@ -12,7 +13,8 @@ from torch import Tensor, nn
 
 from bioveil.nn.predictor import standardise
 
-_LR, _SMOOTHNESS, _STATISTICS = 0.1, 0.05, 0.05
+# Chosen on the public palms, which are never victims.
+_LR, _SMOOTHNESS, _STATISTICS, _COARSE_SIDE, _FINE_STEP = 0.05, 0.2, 0.5, 0.375, 0.2
 
 
 class Update(NamedTuple):
@@ -67,17 +69,27 @@ def invert_update(step: Step, update: Update, start: Tensor, iterations: int) ->
     Palm networks standardise each channel, so brightness, contrast and colour stay `start`'s.
     """
     deviation, mean = torch.std_mean(start, (2, 3), keepdim=True)
-    grey = standardise(start.mean(1, keepdim=True)).requires_grad_()
-    optimizer = torch.optim.Adam([grey], _LR)
+    size = start.shape[2:]
+    # Most of a step goes to a coarse grid. Pixel by pixel, the search ends in noise.
+    grid = [math.ceil(_COARSE_SIDE * side) for side in size]
+    coarse = F.adaptive_avg_pool2d(standardise(start.mean(1, keepdim=True)), (grid[0], grid[1]))
+    parts = [coarse.requires_grad_(), torch.zeros_like(start[:, :1], requires_grad=True)]
+
+    def grey() -> Tensor:
+        return standardise(F.interpolate(coarse, size, mode="bicubic") + _FINE_STEP * parts[1])
+
+    optimizer = torch.optim.Adam(parts, _LR)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, iterations)
-    for _ in range(iterations):
-        shape = standardise(grey)
+    for done in range(iterations):
+        shape = grey()
         found = step(mean + deviation * shape)
         loss = 1 - F.cosine_similarity(found.gradient, update.gradient, 0)
-        loss = loss + _SMOOTHNESS * sum(shape.diff(dim=dim).abs().mean() for dim in (2, 3))
+        roughness = sum(shape.diff(dim=dim).abs().mean() for dim in (2, 3))
+        loss = loss + _SMOOTHNESS * (1 - done / iterations) * roughness
         for own, sent in zip(found.statistics, update.statistics, strict=True):
             loss = loss + _STATISTICS * (own - sent).norm() / sent.norm()
-        (grey.grad,) = torch.autograd.grad(loss, grey)
+        optimizer.zero_grad()
+        loss.backward(inputs=parts)
         optimizer.step()
         schedule.step()
-    return (mean + deviation * standardise(grey.detach())).clamp(0, 1)
+    return (mean + deviation * grey().detach()).clamp(0, 1)

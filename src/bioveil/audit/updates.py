@@ -45,7 +45,7 @@ def attack(
             coordinator.server["model"],
         )
         start = mean / 255 + 0.02 * torch.randn(len(images), 1, *mean.shape[1:])
-        return 255 * invert_update(step, step(images / 255), start, max(1, steps // 4))
+        return 255 * invert_update(step, step(images / 255), start, max(1, steps // 2))
 
     for size in dict.fromkeys(min(n, len(palms)) for n in (_SMALL_BATCH, data.batch_size)):
         whole = size * max(1, min(_INVERTED, len(palms)) // size)

@@ -24,7 +24,7 @@ def add_command(commands: Any) -> None:
 
 def add_effort(parser: Any) -> None:
     parser.add_argument("--victims", type=int, metavar="N", help="the most people (default: 500)")
-    steps = "of the U-Net's training; gradient inversion takes a quarter (default: 1000)"
+    steps = "of the U-Net's training; gradient inversion takes half (default: 1000)"
     parser.add_argument("--steps", type=int, metavar="N", help=steps)
     parser.add_argument("--fmr", type=float, help="the false-match rate (default: 0.01)")
 
