@@ -155,4 +155,5 @@ def test_the_frontier_chains_its_points_and_audits_each(commands, planned, capsy
     upload = audited(last)[1]["upload"]
     assert float(cells["dctdp-ff, budget 1e-05", rate]) == upload["rates"][rate]["value"]
     assert upload["measures"]["white-box/PSNR dB"] < upload["measures"]["mean image/PSNR dB"] + 0.5
+    assert "dctdp-ff, budget 0.1" in (folder / "differences.csv").read_text()
     assert "frontier.png" in (folder / "report.html").read_text()

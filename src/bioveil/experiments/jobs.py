@@ -61,7 +61,7 @@ class Job:
         if self._results is None and self._finished():
             scored = read_metrics(self.folder.path)["sets"]
             self._results = {
-                rate: Result(estimate, _trials(wanted), tuple(scored[name]["flags"]))
+                rate: Result(estimate, _trials(wanted, rate), tuple(scored[name]["flags"]))
                 for name, wanted in self.sets.items()
                 for rate, estimate in read_estimates(self.folder.path, name).items()
             }
@@ -102,8 +102,10 @@ def _training(config: dict[str, Any]) -> dict[str, Any]:
     return recipe(config) | length(config) | choice
 
 
-def _trials(wanted: Wanted) -> object:
-    return wanted.facts, wanted.settings.get("Identification", {}).get("queries")
+def _trials(wanted: Wanted, rate: str) -> object:
+    """The number of queries shapes the 1:N rates, `set/scenario/rate`, and not the 1:1 ones."""
+    searched = wanted.settings.get("Identification", {}) if rate.count("/") > 1 else {}
+    return wanted.facts, searched.get("queries")
 
 
 def _chosen_step(run: RunFolder) -> int | None:
