@@ -1,9 +1,18 @@
 """Both papers on drawn faces and palms, from nothing to figures."""
 
+import importlib
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from bioveil.callbacks.records import read_metrics
+from bioveil.errors import BioveilError
 from bioveil.experiments import report, training
 
 _FACE_ROWS = "arcface", "dctdp-ff", "hfcf-dlbp-concat"
@@ -20,25 +29,20 @@ _PALM_COLUMNS = {
     "macro-F1": "f1",
     "open-set EER, across devices": "open-set/cross-device eer",
 }
+_PALMS = "import sys; from bioveil.experiments import demo; demo._palms(demo.Path(sys.argv[1]))"
 
 
 def run(out: Path) -> str:
     """Train and evaluate in `out/<row>`, and return the tables to show."""
-
-    def fit(name: str, configs: list[str], *options: str) -> None:
-        training.run(
-            "fit", [*(f"--config={each}" for each in configs), f"--out={out / name}", *options]
-        )
-
-    *plain, studied = _FACE_ROWS
-    for row in plain:
-        fit(row, ["face/demo", f"face/{row}"])
-    briefly = "--matching.queries=8", "--channels.images=16"
-    fit(studied, ["face/demo", f"face/{studied}", "face/secure", "face/figures"], *briefly)
-    fit("edges", ["edges/demo"])
-    fit("fedavg", ["palm/demo", "palm/fedavg"])
-    beside = f"--model.edges={out.resolve() / 'edges'}", f"--drift.baseline={out / 'fedavg'}"
-    fit("adaptpfl", ["palm/demo", "palm/adaptpfl"], *beside)
+    # Networks this small gain little from a second thread, so the two papers run side by side.
+    threads = torch.get_num_threads()
+    half = max(1, threads // 2)
+    torch.set_num_threads(half)
+    try:
+        with _palms_beside(out, half):
+            _faces(out)
+    finally:
+        torch.set_num_threads(threads)
 
     pages = [(out / row / "report.html").absolute() for row in (*_FACE_ROWS, *_PALM_ROWS)]
     return "\n\n".join(
@@ -52,6 +56,50 @@ def run(out: Path) -> str:
             "\n  ".join([f"Results and figures are in {out.absolute()}:", *map(str, pages)]),
         ]
     )
+
+
+def _fit(out: Path, configs: list[str], *options: str) -> None:
+    training.run("fit", [*(f"--config={each}" for each in configs), f"--out={out}", *options])
+
+
+def _faces(out: Path) -> None:
+    *plain, studied = _FACE_ROWS
+    for row in plain:
+        _fit(out / row, ["face/demo", f"face/{row}"])
+    configs = ["face/demo", f"face/{studied}", "face/secure", "face/figures"]
+    _fit(out / studied, configs, "--matching.queries=8", "--channels.images=16")
+
+
+def _palms(out: Path) -> None:
+    """In a process of its own."""
+    # UMAP compiles on its first import, and is then in numba's cache when the faces need it.
+    importlib.import_module("umap")
+    try:
+        _fit(out / "edges", ["edges/demo"])
+        _fit(out / "fedavg", ["palm/demo", "palm/fedavg"])
+        beside = f"--model.edges={out.resolve() / 'edges'}", f"--drift.baseline={out / 'fedavg'}"
+        _fit(out / "adaptpfl", ["palm/demo", "palm/adaptpfl"], *beside)
+    except (BioveilError, OSError) as error:
+        sys.exit(f"\n{error}")
+
+
+@contextmanager
+def _palms_beside(out: Path, threads: int) -> Iterator[None]:
+    out.mkdir(parents=True, exist_ok=True)
+    log, environment = out / "palms.log", os.environ | {"OMP_NUM_THREADS": str(threads)}
+    print(f"The palms train meanwhile, and their progress is in {log}.", file=sys.stderr)
+    with log.open("wb") as file:
+        command = sys.executable, "-P", "-c", _PALMS, out
+        process = subprocess.Popen(command, stdout=file, stderr=file, env=environment)
+    try:
+        yield
+        print("\nWaiting for the palms.", file=sys.stderr)
+        if process.wait():
+            last = log.read_text(errors="replace").rstrip().rpartition("\n")[2]
+            raise BioveilError(f"The palms did not finish; see {log}. {last}")
+    finally:
+        process.kill()
+        process.wait()
 
 
 def _result(folder: Path) -> Any:
