@@ -15,7 +15,8 @@ from bioveil.callbacks.records import read_metrics
 from bioveil.errors import BioveilError
 from bioveil.experiments import report, training
 
-_FACE_ROWS = "arcface", "dctdp-ff", "hfcf-dlbp-concat"
+_STUDIED = "hfcf-dlbp-concat"  # which also gets secure matching and the figures
+_FACE_ROWS = "arcface", "dctdp-ff", _STUDIED
 _FACE_COLUMNS = {
     "1:1 accuracy": "accuracy",
     "rank 1": "original/rank1",
@@ -49,8 +50,8 @@ def run(out: Path) -> str:
         [
             "Synthetic faces, unseen in training: percent [95% interval]. Real faces are harder.",
             _rates(out, _FACE_ROWS, _FACE_COLUMNS),
-            f"Secure matching on CrypTen against plaintext, with the templates of {studied}:",
-            _matching(_result(out / studied)["measures"]),
+            f"Secure matching on CrypTen against plaintext, with the templates of {_STUDIED}:",
+            _matching(_result(out / _STUDIED)["measures"]),
             "Synthetic palms on four simulated devices: percent [95% interval].",
             _rates(out, _PALM_ROWS, _PALM_COLUMNS),
             "\n  ".join([f"Results and figures are in {out.absolute()}:", *map(str, pages)]),
@@ -63,11 +64,10 @@ def _fit(out: Path, configs: list[str], *options: str) -> None:
 
 
 def _faces(out: Path) -> None:
-    *plain, studied = _FACE_ROWS
-    for row in plain:
+    for row in _FACE_ROWS[:-1]:
         _fit(out / row, ["face/demo", f"face/{row}"])
-    configs = ["face/demo", f"face/{studied}", "face/secure", "face/figures"]
-    _fit(out / studied, configs, "--matching.queries=8", "--channels.images=16")
+    configs = ["face/demo", f"face/{_STUDIED}", "face/secure", "face/figures"]
+    _fit(out / _STUDIED, configs, "--matching.queries=8", "--channels.images=16")
 
 
 def _palms(out: Path) -> None:
