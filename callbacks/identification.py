@@ -142,10 +142,7 @@ class Identification(Scorer):
         }
         points = [(s, rank, *e[:3]) for s, curve in curves.items() for rank, e in curve.items()]
         header = "scenario", "rank", "value", "low", "high"
-        files.write_csv(
-            outputs.path(f"scores/{dataset.name}.cmc.csv"),
-            dict(zip(header, zip(*points, strict=True), strict=True)),
-        )
+        files.write_rows(outputs.path(f"scores/{dataset.name}.cmc.csv"), header, points)
         title = f"{flagged(dataset.name, dataset.flags)}, gallery of {rows:,}"
         plots.cmc(outputs.figure(f"{dataset.name}.cmc", upload=True), title, curves)
 

@@ -46,7 +46,8 @@ def matrix(name: str, data: Any, results: Results, outputs: Outputs) -> dict[str
             data.client_names, classification.with_mean(statistics)[:-1], strict=True
         ):
             estimates[f"{name}/accuracy of/{model}/on {device}"] = rates[0]
-    _write(outputs, f"{name}.predictions", ("model", "device", "file", "palm", "predicted"), lines)
+    header = "model", "device", "file", "palm", "predicted"
+    files.write_rows(outputs.path(f"scores/{name}.predictions.csv"), header, lines)
     return estimates
 
 
@@ -82,7 +83,7 @@ def open_set(name: str, data: Any, results: Results, outputs: Outputs) -> dict[s
             estimates[f"{row}/{kind} eer"] = estimate
     if lines:
         header = "model", "kind", "probe", "reference", "mated", "cosine"
-        _write(outputs, f"{name}.pairs", header, lines)
+        files.write_rows(outputs.path(f"scores/{name}.pairs.csv"), header, lines)
     return estimates
 
 
@@ -111,8 +112,3 @@ def _pairs(data: Any, result: Any, client: int, sources: list[int]) -> dict[str,
             for i, j in zip(first.tolist(), second.tolist(), strict=True)
         ],
     }
-
-
-def _write(outputs: Outputs, name: str, header: tuple[str, ...], lines: list[Any]) -> None:
-    columns = dict(zip(header, zip(*lines, strict=True), strict=True))
-    files.write_csv(outputs.path(f"scores/{name}.csv"), columns)

@@ -65,10 +65,7 @@ class Retrieval(GalleryStudy):
                         found = dataset.files[image], float(cosines[row]), int(row == mate)
                         records.append((dataset.files[query], scenario, rank, *found))
         header = "query", "scenario", "rank", "result", "cosine", "hit"
-        files.write_csv(
-            outputs.path(f"scores/{dataset.name}.retrieval.csv"),
-            dict(zip(header, zip(*records, strict=True), strict=True)),
-        )
+        files.write_rows(outputs.path(f"scores/{dataset.name}.retrieval.csv"), header, records)
 
 
 def _hardest(enrolment: Enrolment, count: int) -> Tensor:

@@ -89,13 +89,17 @@ def check_format(what: Path | str, version: int, newest: int) -> None:
 
 
 def write_csv(path: Path, columns: Mapping[str, Sequence[object]]) -> None:
+    write_rows(path, columns, zip(*columns.values(), strict=True))
+
+
+def write_rows(path: Path, header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
     with (
         replacing(path) as temporary,
         temporary.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,
     ):
         writer = csv.writer(file)
-        writer.writerow(_inert(columns))
-        writer.writerows(_inert(row) for row in zip(*columns.values(), strict=True))
+        writer.writerow(_inert(header))
+        writer.writerows(map(_inert, rows))
 
 
 def _inert(row: Iterable[object]) -> list[object]:

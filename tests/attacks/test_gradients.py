@@ -1,11 +1,14 @@
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from bioveil.attacks.gradients import Step, invert_update
+from bioveil.audit.updates import shared_features
 from bioveil.datamodules.faces import square_pixels
 from bioveil.datamodules.synthetic_palms import draw_palm
+from bioveil.federated import FedFed, Networks
 from bioveil.nn.predictor import Predictor, standardise
 
 
@@ -48,3 +51,17 @@ def test_inversion_recovers_the_batch_and_nothing_from_an_update_of_noise():
 
     assert correlation(palms) > 0.6
     assert abs(correlation(torch.rand_like(palms))) < 0.3
+
+
+@pytest.mark.parametrize(("sigma", "leaks"), [(0, True), (1000, False)])
+def test_fedfeds_features_show_the_palm_unless_they_are_all_noise(sigma, leaks):
+    """The VAE is untrained, so it takes nothing out."""
+    palms = torch.tensor(np.stack([square_pixels(draw_palm(n, 1, 0), 16) for n in range(60)]))
+    algorithm, own, victims = FedFed(sigma=sigma), palms[:40], palms[40:]
+    network = algorithm.network(Networks(nn.Identity, nn.Identity))
+    found = shared_features(algorithm, network, own, victims, steps=40)
+    assert len(found) == 2
+    for images in found.values():
+        departures = (standardise(x.float() - x.float().mean(0)) for x in (images, victims))
+        correlation = torch.mul(*departures).mean()
+        assert correlation > 0.5 if leaks else correlation.abs() < 0.15

@@ -1,12 +1,10 @@
 """What an audit is asked for, and where it is kept."""
 
-import hashlib
-import json
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from bioveil.errors import BioveilError, require_at_least
-from bioveil.experiments.runs import RunFolder
+from bioveil.experiments.runs import RunFolder, short_hash
 
 MOST_VICTIMS = 5000
 
@@ -38,5 +36,4 @@ class Options:
         return [f"--{name}={value}" for name, value in asdict(self).items() if value is not None]
 
     def folder(self, run: RunFolder) -> RunFolder:
-        digest = hashlib.sha256(json.dumps(self.settings(), sort_keys=True).encode())
-        return RunFolder(run.path / "audits" / digest.hexdigest()[:8])
+        return RunFolder(run.path / "audits" / short_hash(self.settings()))

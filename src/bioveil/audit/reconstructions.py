@@ -80,8 +80,7 @@ class Judge:
                 lines += [(attack, f, *v) for f, v in zip(victims.files, values, strict=False)]
         outputs.measures |= {"judge/FMR %": 100 * self._fmr, "judge/threshold": self._threshold}
         header = "attack", "file", "psnr", "ssim", "same photo", "other photo"
-        columns = dict(zip(header, zip(*lines, strict=True), strict=True))
-        files.write_csv(outputs.path(f"scores/{name}.csv"), columns)
+        files.write_rows(outputs.path(f"scores/{name}.csv"), header, lines)
         _draw(outputs, name, title, found)
         return rates
 

@@ -33,7 +33,7 @@ def attack(
     network, mean = coordinator.network, own.float().mean(0)
     client = Client(network, lambda part: data.images(part, 0), federation.settings)
     network.load_state_dict(state)
-    found = _shared_features(algorithm, network, own, palms, steps)
+    found = shared_features(algorithm, network, own, palms, steps)
 
     def invert(images: Tensor) -> Tensor:
         labels = (
@@ -56,7 +56,7 @@ def attack(
     return found | {MEAN: mean.expand_as(palms)}
 
 
-def _shared_features(
+def shared_features(
     algorithm: FedAvg, network: torch.nn.Module, own: Tensor, palms: Tensor, steps: int
 ) -> dict[str, Tensor]:
     if not isinstance(algorithm, FedFed):

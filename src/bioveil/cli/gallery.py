@@ -122,8 +122,8 @@ def _match(options: argparse.Namespace) -> None:
     print(as_text(table), flush=True)
     print(f"{note}.", file=sys.stderr)
     if options.csv:
-        columns = dict(zip(matches[0]._fields, zip(*matches, strict=True), strict=True))
-        files.write_csv(options.csv, {"photo": [str(photo) for photo in photos], **columns})
+        rows = [(str(photo), *each) for photo, each in zip(photos, matches, strict=True)]
+        files.write_rows(options.csv, ["photo", *matches[0]._fields], rows)
     if failed := [
         (photo, each.problem) for photo, each in zip(photos, matches, strict=True) if each.problem
     ]:
@@ -143,10 +143,9 @@ def _revoke(options: argparse.Namespace) -> None:
         print(f"Templates erased, with their keys: {len(names)}. Enrol again to reissue.")
     else:
         print(
-            f"Templates erased: {len(names)}. Others still use the gallery's key, so a leaked copy"
-        )
-        print(
-            "of a template stays valid. To replace the key, revoke --all and enrol everyone again."
+            f"Templates erased: {len(names)}. Others still use the gallery's key, so a leaked "
+            "copy\nof a template stays valid. To replace the key, revoke --all and enrol everyone "
+            "again."
         )
 
 

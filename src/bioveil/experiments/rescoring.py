@@ -1,8 +1,6 @@
 """`rescore`: 1:N figures under another protection, from a run's saved embeddings."""
 
 import argparse
-import hashlib
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +14,7 @@ from bioveil.callbacks.records import EMBEDDINGS_FORMAT, Outputs, read_metrics, 
 from bioveil.errors import BioveilError
 from bioveil.experiments.parsing import ON_ONE_CPU, Experiment, parse
 from bioveil.experiments.report import write_report
-from bioveil.experiments.runs import RunFolder, recipe
+from bioveil.experiments.runs import RunFolder, recipe, short_hash
 from bioveil.experiments.tracking import start_logger
 from bioveil.metrics import EvaluationSet
 
@@ -63,8 +61,7 @@ def scorer_of(cli: Experiment) -> Identification:
 
 
 def folder_for(source: RunFolder, name: str, scorer: Identification) -> RunFolder:
-    options = json.dumps([type(scorer).__name__, scorer.settings()], sort_keys=True)
-    digest = hashlib.sha256(options.encode()).hexdigest()[:8]
+    digest = short_hash([type(scorer).__name__, scorer.settings()])
     return RunFolder(source.path / "rescores" / f"{name}-{digest}")
 
 

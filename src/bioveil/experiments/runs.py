@@ -56,9 +56,8 @@ class RunFolder:
         options = recipe(config) | length(config)
         if not options["start_from"]:
             del options["start_from"]
-        digest = hashlib.sha256(json.dumps(options, sort_keys=True).encode())
         name = row if isinstance(row, str) and row.replace("-", "").isalnum() else "run"
-        return cls(runs / f"{name}-{digest.hexdigest()[:8]}")
+        return cls(runs / f"{name}-{short_hash(options)}")
 
     def chosen_checkpoint(self) -> Path:
         """The best on the validation identities, or the last if none was validated."""
@@ -183,6 +182,11 @@ class RunFolder:
     def finish(self) -> None:
         """Record that `fit` trained to the end and evaluated what it was asked to."""
         files.write_json(self.record, self.read_record() | {"finished": True})
+
+
+def short_hash(options: object) -> str:
+    """Ends the name of the folder that these options lead to."""
+    return hashlib.sha256(json.dumps(options, sort_keys=True).encode()).hexdigest()[:8]
 
 
 def _origin(checkpoint: Path) -> dict[str, str]:

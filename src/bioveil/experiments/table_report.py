@@ -171,8 +171,7 @@ class PlannedTable:
         return paths
 
     def _write_csv(self, name: str, header: str, lines: list[list[Any]]) -> None:
-        columns = {key: [line[i] for line in lines] for i, key in enumerate(header.split())}
-        files.write_csv(self.folder / f"{name}.csv", columns)
+        files.write_rows(self.folder / f"{name}.csv", header.split(), lines)
 
 
 def listings(jobs: Iterable[Job]) -> dict[str, str]:
