@@ -49,7 +49,7 @@ def test_encoders_noise_and_search_stand_beside_their_baselines(place):
     assert limits(lines) == [None, 1.5, None, None, None, 3, None]
     assert lines[1]["ratio"] == lines[1]["ms/image"] / lines[1]["floor ms"]
     assert encoders.memory(place, batch=2, size=8)[5]["output MB"] == 2 * 126 * 64 * 4 / 1e6
-    assert limits(encoders.noise(place, batch=2, size=8)) == [1 / 3, 1 / 3, None]
+    assert limits(encoders.noise(place, batch=2, size=8)) == [1 / 3] * 3
     bare, own, *_ = search.identification(place, rows=50, queries=20, size=16)
     assert own["ratio"] == own["seconds"] / bare["seconds"]
 
@@ -58,7 +58,7 @@ def test_encoders_noise_and_search_stand_beside_their_baselines(place):
 def test_a_step_and_a_round_take_turns_with_their_bare_loops(place, monkeypatch):
     monkeypatch.setattr(training, "keep_freed_memory", lambda: None)
     assert limits(training.step(place, "iresnet-narrow", size=12, repeats=1)) == [1.1]
-    assert limits(training.federation(place, palms=2, repeats=2)) == [1.1, 1.1, None, None]
+    assert limits(training.federation(place, palms=4, repeats=2)) == [1.1, 1.1, None, None]
 
 
 @pytest.mark.slow

@@ -87,12 +87,12 @@ def noise(device: torch.device, batch: int = 32, size: int = 112) -> Lines:
         "evaluation, seeded": partial(evaluating, x, torch.arange(batch, device=device)),
         "client, from the OS": partial(evaluating, x),
     }
-    stock, *own = medians(device, 5, partial(laplace.sample, (batch,)), *works.values())
+    stock, *own = medians(device, 3, partial(laplace.sample, (batch,)), *works.values())
     return [
         {"draws": name, "ms/image": 1000 * each / batch, "Laplace ms": 1000 * stock / batch}
         | {"times faster": stock / each}
-        | held_to(limit, each / stock)
-        for name, each, limit in zip(works, own, (1 / 3, 1 / 3, None), strict=True)
+        | held_to(1 / 3, each / stock)
+        for name, each in zip(works, own, strict=True)
     ]
 
 

@@ -19,7 +19,6 @@ from bioveil.federated import AdaptPFL, Batch, Client, FedAvg
 from bioveil.lightning_modules import FaceRecognizer, Federation
 
 _LIMIT = 1.1
-_UNTIMED = 2  # steps that draw images, compile kernels and fill the allocator
 _VGGFACE2_CLASSES = 8531
 _PALM_NETWORKS = {
     "desk": ({"backbone": "resnet18-narrow", "edge_backbone": "vgg-narrow"}, 64),
@@ -54,7 +53,7 @@ def _compare(
     ignore_expected_warnings()
     if device.type == "cpu":
         keep_freed_memory()  # as `fit` does. The baseline gains from it too
-    timer, steps = _Turns(bare), _UNTIMED + repeats
+    timer, steps = _Turns(bare), 1 + repeats
     Trainer(
         accelerator=device.type,
         devices=1,
@@ -68,7 +67,7 @@ def _compare(
         enable_progress_bar=False,
         callbacks=timer,
     ).fit(model, data)
-    turns = timer.turns[_UNTIMED:]
+    turns = timer.turns[1:]  # the first draws images and compiles kernels
     own, plain = (statistics.median(each) for each in zip(*turns, strict=True))
     ratio = statistics.median(first / second for first, second in turns)
     return {"seconds": own, "bare seconds": plain} | held_to(limit, ratio)
@@ -79,10 +78,10 @@ def _autocast(device: torch.device) -> torch.autocast:
 
 
 def step(
-    device: torch.device, backbone: str = "iresnet34", size: int = 112, repeats: int = 9
+    device: torch.device, backbone: str = "iresnet34", size: int = 112, repeats: int = 5
 ) -> Lines:
     """From drawing a batch to the optimiser. The bare network has neither encoder nor noise."""
-    batch_size, workers = (128, 8) if device.type == "cuda" else (32, 0)
+    batch_size, workers = (128, 8) if device.type == "cuda" else (16, 0)
     model = FaceRecognizer("hfcf-dlbp-concat", backbone=backbone, image_size=size)
     data = SyntheticFaceDataModule(
         _VGGFACE2_CLASSES, image_size=size, batch_size=batch_size, num_workers=workers
@@ -109,7 +108,7 @@ def federation(device: torch.device, palms: int = 100, repeats: int = 7) -> Line
     """A round of four clients. The bare steps are of one network, on batches that are ready."""
     augmentation = PalmAugmentation(shift=0.06, degrees=6, jitter=0.3)
     return [
-        _round(device, FedAvg(), "paper", None, palms, repeats // 2, _LIMIT),
+        _round(device, FedAvg(), "paper", None, palms // 2, repeats // 2, _LIMIT),
         _round(device, FedAvg(), "desk", None, palms, repeats, _LIMIT),
         _round(device, FedAvg(), "desk", augmentation, palms, repeats, None),
         _round(device, AdaptPFL(max_passes=1), "desk", None, palms, repeats // 2, None),

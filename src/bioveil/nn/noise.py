@@ -14,6 +14,7 @@ from typing import Any, Literal
 import numba
 import numpy as np
 import torch
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
@@ -86,7 +87,7 @@ class LaplaceNoise(nn.Module):
         """Add noise to (B, channels, H, W), in training and in evaluation.
 
         `seeds`, int64 (B,), fixes each image's draw. Without them, training draws from torch's
-        generator, and evaluation from the operating system's, as a deployed client must.
+        generator, and evaluation from a secret of the operating system's, as a client must.
         """
         if x.shape[1:] != self.loc.shape:
             raise BioveilError(
@@ -100,7 +101,7 @@ class LaplaceNoise(nn.Module):
             seeds = torch.randint(1 << 62, x.shape[:1]) if seeds is None else seeds
             noisy: Tensor = _SeededNoise.apply(x, loc, scale, _keys(seeds))
             return noisy
-        return torch.addcmul(x + loc, scale, _laplace(self._bits(x, seeds)))
+        return (x + loc).addcmul_(scale, _laplace(self._bits(x, seeds)))
 
     def _bits(self, x: Tensor, seeds: Tensor | None) -> Tensor:
         if seeds is not None:
@@ -109,10 +110,17 @@ class LaplaceNoise(nn.Module):
             return _mix(_mix((position + keys[:, :1]) & _WORD) ^ keys[:, 1:]).int().view(x.shape)
         if self.training:
             return torch.randint(-(1 << 31), 1 << 31, x.shape, dtype=torch.int32, device=x.device)
-        secret = np.frombuffer(os.urandom(4 * x.numel()), np.int32)
         # Pinned, so that a GPU need not be waited for.
-        bits = torch.tensor(secret).pin_memory() if x.is_cuda else torch.tensor(secret)
+        bits = _secret_bits(x.numel()).pin_memory() if x.is_cuda else _secret_bits(x.numel())
         return bits.to(x.device, non_blocking=True).view(x.shape)
+
+
+def _secret_bits(count: int) -> Tensor:
+    """AES-256 in counter mode under a new key from the operating system, whose own is slower."""
+    stream = Cipher(algorithms.AES(os.urandom(32)), modes.CTR(bytes(16))).encryptor()
+    bits = np.empty(count + 4, np.int32)  # `update_into` asks for a spare block
+    stream.update_into(np.zeros(4 * count, np.uint8).data, bits.view(np.uint8).data)
+    return torch.from_numpy(bits[:count])
 
 
 def _mix(word: Tensor) -> Tensor:
@@ -129,6 +137,10 @@ def _keys(seeds: Tensor) -> Tensor:
 
 
 def _laplace(bits: Tensor) -> Tensor:
+    if _jit.runs_on(bits):
+        draws = _jit.empty(bits, *bits.shape)
+        _jit.launch(_laplace_kernel, bits.flatten(), draws.view(-1))
+        return draws
     uniform = (bits & _MANTISSA).float().add_(0.5).div_(_MANTISSA + 1)
     return uniform.log_().copysign_(bits)
 
@@ -160,8 +172,13 @@ def _mix_word(word: np.uint32) -> np.uint32:
 
 @_jit.inline
 def _draw(position: int, first: int, second: int) -> np.float32:
-    """`_laplace` of one hashed position. libm's log would not vectorise, so it is a series."""
-    bits = _mix_word(np.uint32(_mix_word(np.uint32(position + first)) ^ np.uint32(second)))
+    hashed = _mix_word(np.uint32(_mix_word(np.uint32(position + first)) ^ np.uint32(second)))
+    return _laplace_of(hashed)
+
+
+@_jit.inline
+def _laplace_of(bits: np.uint32) -> np.float32:
+    """libm's log would not vectorise, so it is a series."""
     uniform = np.float32(np.float32(np.int32(bits & _MANTISSA)) + np.float32(0.5))
     # uniform = m·2^exponent with m in [sqrt(1/2), sqrt(2)); 0x3F3504F3 is sqrt(1/2).
     raw = uniform.view(np.int32)
@@ -172,6 +189,12 @@ def _draw(position: int, first: int, second: int) -> np.float32:
     series = np.float32(2) + z * (np.float32(2 / 3) + z * (np.float32(0.4) + z * np.float32(2 / 7)))
     size = np.float32(np.float32(np.int32(23 - exponent)) * np.float32(math.log(2)) - s * series)
     return -size if np.int32(bits) < 0 else size
+
+
+@_jit.kernel
+def _laplace_kernel(bits: NDArray[np.int32], out: Floats) -> None:
+    for i in numba.prange(len(bits)):
+        out[i] = _laplace_of(np.uint32(bits[i]))
 
 
 @_jit.kernel
