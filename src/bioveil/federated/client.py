@@ -141,8 +141,15 @@ class Client:
     def frozen(self, weights: State) -> nn.Module:
         """A copy of the network with those weights, in evaluation mode."""
         network = copy.deepcopy(self.network).eval().requires_grad_(False)
-        network.load_state_dict(weights, strict=False)
+        overwrite(network, weights)
         return network
+
+
+def overwrite(network: nn.Module, weights: State) -> None:
+    """As a lenient `load_state_dict`, which takes a tenth of a small network's round."""
+    for name, tensor in network.state_dict().items():
+        if name in weights:
+            tensor.copy_(weights[name])
 
 
 @torch.no_grad()

@@ -12,7 +12,7 @@ from torch import nn
 from bioveil.errors import BioveilError
 from bioveil.federated import ranks
 from bioveil.federated.algorithm import Algorithm, Upload
-from bioveil.federated.client import Client, Message, Settings
+from bioveil.federated.client import Client, Message, Settings, overwrite
 from bioveil.federated.data import FederatedData, Images, Part
 
 T = TypeVar("T")
@@ -90,6 +90,7 @@ class Coordinator:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.network.load_state_dict(state["clients"][0]["model"])  # refuses another network's
         self.seed, self.history, self.server = state["seed"], state["history"], state["server"]
         self._changed, self._clients = state["changed"], dict(enumerate(state["clients"]))
 
@@ -133,7 +134,7 @@ class Coordinator:
 
     def _client(self, index: int) -> Client:
         state = self._clients[index]
-        self.network.load_state_dict(state["model"])
+        overwrite(self.network, state["model"])
         return Client(
             self.network,
             self._images_of(index),
@@ -174,7 +175,9 @@ class Coordinator:
         return np.random.SeedSequence((self.seed, _STREAMS[stream], client, len(self.history)))
 
     def _seed(self, stream: Literal["receive", "train"], client: int) -> None:
-        torch.manual_seed(int(self._entropy(stream, client).generate_state(1)[0]))
+        seed = int(self._entropy(stream, client).generate_state(1)[0])
+        # Seeding the absent kinds of device too takes milliseconds.
+        (torch.default_generator if self.device.type == "cpu" else torch).manual_seed(seed)
 
 
 def diverged(client: str, round_: int) -> BioveilError:

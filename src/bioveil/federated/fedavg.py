@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bioveil.federated.algorithm import Algorithm, Upload, average
-from bioveil.federated.client import Client, Message, State
+from bioveil.federated.client import Client, Message, State, overwrite
 from bioveil.federated.data import Batch
 
 
@@ -28,7 +28,7 @@ class FedAvg(Algorithm):
         return {"model": self.shared(client)}
 
     def receive(self, client: Client, server: Message) -> None:
-        client.network.load_state_dict(server["model"], strict=False)
+        overwrite(client.network, server["model"])
 
     def train(self, client: Client, server: Message) -> Message:
         client.descend(partial(self.loss, client))

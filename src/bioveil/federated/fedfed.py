@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from bioveil.errors import BioveilError
 from bioveil.federated.algorithm import Networks, Upload
-from bioveil.federated.client import Client, Message, State
+from bioveil.federated.client import Client, Message, State, overwrite
 from bioveil.federated.data import Batch
 from bioveil.federated.fedavg import FedAvg
 from bioveil.nn.optim import SGDWithAdam
@@ -80,7 +80,7 @@ class FedFed(FedAvg):
         return self._models(client, with_vae=True)
 
     def receive(self, client: Client, server: Message) -> None:
-        client.network.load_state_dict(server["model"] | server["vae"], strict=False)
+        overwrite(client.network, server["model"] | server["vae"])
 
     def train(self, client: Client, server: Message) -> Message:
         network, settings = client.network, client.settings

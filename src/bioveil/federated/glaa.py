@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from bioveil.errors import BioveilError
-from bioveil.federated.client import Client, State
+from bioveil.federated.client import Client, State, overwrite
 from bioveil.federated.data import Batch
 
 _SETTLED_PASSES, _SETTLED_DEVIATION = 10, 0.1
@@ -41,7 +41,7 @@ def blend_in(
     """
     top = top_parameters(client.network, layers)
     local = {name: value.detach().clone() for name, value in top.items()}
-    client.network.load_state_dict(model, strict=False)
+    overwrite(client.network, model)
     if not client.trained:
         return
     received = {name: value.detach().clone() for name, value in top.items()}
