@@ -145,6 +145,7 @@ class Client:
         return network
 
 
+@torch.no_grad()
 def overwrite(network: nn.Module, weights: State) -> None:
     """As a lenient `load_state_dict`, which takes a tenth of a small network's round."""
     for name, tensor in network.state_dict().items():
