@@ -23,7 +23,7 @@ PLANNED, PARSED = ("reproduce", "sweep"), ("demo", "bench", "party")
 OTHER_PROGRAMS = "make", "pip", "wandb"
 # A scale's value is replaced only where it has that option, but for `ADDED`.
 SHRUNK = {
-    "face": {"backbone": "iresnet-narrow", "image_size": 12, "batch_size": 8, "num_workers": 0},
+    "face": {"backbone": "iresnet-narrow", "image_size": 12, "batch_size": 16, "num_workers": 0},
     "palm": {"backbone": "resnet18-narrow", "edge_backbone": "vgg-narrow", "weights": None},
     "edges": {"backbone": "vgg-narrow", "weights": None, "crop_size": 16},
 }
@@ -44,6 +44,7 @@ def shrink(configs):
             own |= ADDED[kind].get(part, {})
         if (kind, scale) == ("face", "demo"):
             config["data"]["init_args"] |= {"identities": 8, "test_identities": 7}
+            config["model"]["init_args"]["embedding_size"] = 128  # as extending.md expects
         config["trainer"] |= {"max_epochs": 1, "check_val_every_n_epoch": 1, "logger": False}
         path.write_text(yaml.safe_dump(config))
 
