@@ -20,7 +20,7 @@ from bioveil.metrics.protocols import flagged
 
 NAME = "privacy-frontier"
 ROWS = "dctdp", "dctdp-ff", "hfcf-dlbp-concat"
-BUDGETS = 4.0, 0.03, 0.003, 0.0003, 0.00003
+BUDGETS = 4.0, 0.03, 0.003, 0.0003, 0.00003, 0.000003
 _JUDGE = "arcface"
 _PHOTOS = "same photo", "other photo"
 # Below paper scale a point is fine-tuned from the one before, for this many epochs.
