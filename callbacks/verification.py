@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from bioveil import files
@@ -12,6 +13,8 @@ from bioveil.callbacks.records import Outputs
 from bioveil.metrics import Estimate, EvaluationSet, VerificationRates
 from bioveil.metrics.protocols import flagged
 from bioveil.metrics.roc import Roc
+
+_PAIRS_AT_ONCE = 512
 
 
 class Verification(Scorer):
@@ -35,7 +38,8 @@ class Verification(Scorer):
         embeddings = embeddings.cpu()
         estimates: dict[str, Estimate] = {}
         for name, (images, mated, folds) in dataset.pairs.items():
-            cosines = (embeddings[images[:, 0]].double() * embeddings[images[:, 1]]).sum(1)
+            parts = (part.T for part in images.split(_PAIRS_AT_ONCE))
+            cosines = torch.cat([(embeddings[a].double() * embeddings[b]).sum(1) for a, b in parts])
             identities = None if dataset.identities is None else dataset.identities[images]
             self._rates.reset()
             self._rates.update(cosines, mated, folds, identities)

@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self, TypedDict
@@ -20,6 +20,7 @@ from bioveil.errors import BioveilError
 
 _FINGERPRINTED_IMAGES = 256
 _MOST_SKIPPED_IN_A_ROW = 1000
+_NAMES_AT_ONCE = 1024
 
 
 class Faces:
@@ -44,7 +45,8 @@ class Faces:
 
     @staticmethod
     def grouped(root: Path, files_by_folder: dict[str, list[str]]) -> "Faces":
-        return Faces(root, list(files_by_folder), **as_arrays(files_by_folder))
+        arrays = as_arrays(map(packed, files_by_folder.values()))
+        return Faces(root, list(files_by_folder), **arrays)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -88,18 +90,23 @@ class Faces:
     def fingerprint(self) -> str:
         """A hash of every file's name and identity, and of the bytes of up to 256 files."""
         digest = hashlib.sha256(self.labels.astype("<i8").tobytes())
-        digest.update(b"\0".join(self._files))
+        for start in range(0, len(self), _NAMES_AT_ONCE):
+            digest.update(b"\0" * bool(start) + b"\0".join(self._files[start:][:_NAMES_AT_ONCE]))
         for index in range(0, len(self), -(-len(self) // _FINGERPRINTED_IMAGES)):
             with suppress(BioveilError):  # whoever reads the image skips it, or refuses
                 digest.update(self.content(index))
         return digest.hexdigest()[:16]
 
 
-def as_arrays(files_by_folder: dict[str, list[str]]) -> dict[str, Any]:
-    groups = files_by_folder.values()
+def packed(files: Iterable[str]) -> NDArray[np.bytes_]:
+    return np.array([os.fsencode(file) for file in files], np.bytes_)
+
+
+def as_arrays(files_by_identity: Iterable[NDArray[np.bytes_]]) -> dict[str, Any]:
+    groups = list(files_by_identity)
     return {
         "labels": np.repeat(np.arange(len(groups)), [len(files) for files in groups]),
-        "files": np.array([os.fsencode(file) for files in groups for file in files]),
+        "files": np.concatenate(groups),
     }
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from tqdm import tqdm
 
 from bioveil.datamodules import index_cache
-from bioveil.datamodules.faces import Faces, as_arrays
+from bioveil.datamodules.faces import Faces, as_arrays, packed
 from bioveil.datamodules.image_lists import is_list, read_entries
 from bioveil.datamodules.images import SUFFIXES, find, list_folder, list_tree
 from bioveil.datamodules.lists import read_lines, whole_number
@@ -112,13 +112,13 @@ def _scan(root: Path, cfp: Path | None, people: list[str]) -> dict[str, Any]:
             )
         if images or nested:
             prefix = folder.relative_to(root).as_posix()
-            files_by_folder[person] = [f"{prefix}/{file}" for file in images + nested]
+            files_by_folder[person] = packed(f"{prefix}/{file}" for file in images + nested)
     if not files_by_folder:
         raise BioveilError(
             f"{root} holds no faces. Expected one folder of images for each person, CFP's "
             f"Data/Images, or train.rec. Images end in {', '.join(SUFFIXES)}."
         )
-    return {"folders": np.array(list(files_by_folder)), **as_arrays(files_by_folder)}
+    return {"folders": np.array(list(files_by_folder)), **as_arrays(files_by_folder.values())}
 
 
 def _cfp_names(path: Path, folders: list[str]) -> list[str]:

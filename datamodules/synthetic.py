@@ -1,5 +1,6 @@
 """Drawn faces for the demo and the tests: no files, no network, no real person."""
 
+from functools import lru_cache
 from pathlib import Path
 
 from PIL import Image
@@ -7,8 +8,10 @@ from torch import nn
 
 from bioveil.datamodules.drawing import draw_face
 from bioveil.datamodules.face import FaceDataModule
-from bioveil.datamodules.faces import Faces, as_arrays
+from bioveil.datamodules.faces import Faces, as_arrays, packed
 from bioveil.errors import BioveilError
+
+_drawn = lru_cache(2048)(draw_face)  # the demo's rows all show the same faces
 
 
 class DrawnFaces(Faces):
@@ -16,10 +19,10 @@ class DrawnFaces(Faces):
 
     def __init__(self, people: range, shots: int) -> None:
         files = {str(person): [f"{person}/{shot}" for shot in range(shots)] for person in people}
-        super().__init__(Path("synthetic"), list(files), **as_arrays(files))
+        super().__init__(Path("synthetic"), list(files), **as_arrays(map(packed, files.values())))
 
     def image(self, index: int) -> Image.Image:
-        return draw_face(*map(int, self.file(index).split("/")))
+        return _drawn(*map(int, self.file(index).split("/")))
 
     def content(self, index: int) -> bytes:
         return b""

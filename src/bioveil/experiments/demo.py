@@ -78,7 +78,8 @@ def _palms(out: Path) -> None:
         _fit(out / "edges", ["edges/demo"])
         _fit(out / "fedavg", ["palm/demo", "palm/fedavg"])
         beside = f"--model.edges={out.resolve() / 'edges'}", f"--drift.baseline={out / 'fedavg'}"
-        _fit(out / "adaptpfl", ["palm/demo", "palm/adaptpfl"], *beside)
+        briefly = "--model.algorithm.max_passes=3"
+        _fit(out / "adaptpfl", ["palm/demo", "palm/adaptpfl"], *beside, briefly)
     except (BioveilError, OSError) as error:
         sys.exit(f"\n{error}")
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 REPLICATES = 1000
 _TAIL = 0.025
-_WEIGHTS_AT_ONCE = 1 << 21
+_WEIGHTS_AT_ONCE = 1 << 18  # few enough to stay in cache
 
 
 class Estimate(NamedTuple):
