@@ -164,17 +164,19 @@ class FaceRecognizer(LightningModule):
         checkpoints.stamp(checkpoint, "face")
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._fit_to(checkpoint, "budget_mean")
+        self._fit_to(checkpoint, "sensitivity", "budget_mean")
 
     def take_weights(self, checkpoint: dict[str, Any]) -> None:
-        """To fine-tune them, perhaps under another noise budget."""
+        """To fine-tune them, perhaps under another noise budget or sensitivity."""
         self._fit_to(checkpoint)
-        self.load_state_dict(checkpoint["state_dict"])
+        own, saved = self.state_dict(), dict(checkpoint["state_dict"])
+        saved.pop("noise.limits", None)  # they are fitted anew, on the same data
+        self.load_state_dict(saved | {name: own[name] for name in own.keys() & {"noise.limits"}})
 
     def _fit_to(self, checkpoint: dict[str, Any], *options: str) -> None:
         checkpoints.check_kind(checkpoint, "face")
         network = "encoder", "channel_order", "noise", "backbone", "image_size", "embedding_size"
-        checkpoints.check_options(checkpoint, self, (*network, "sensitivity", *options))
+        checkpoints.check_options(checkpoint, self, (*network, *options))
         self._resize_head(len(checkpoint["state_dict"]["head.weight"]))
 
     @property

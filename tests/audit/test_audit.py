@@ -108,6 +108,7 @@ def test_fine_tuning_starts_from_the_weights_and_stays_on_their_data(finished_ru
         *UNTRACKED,
         f"--start_from={finished_run}",
         "--model.budget_mean=0.5",
+        "--model.sensitivity=fitted",
         "--evaluate=false",
     )
     assert main(["fit", *options, "--model.lr=0", "--model.noise_lr=0", "--out=run"]) == 0
@@ -117,6 +118,7 @@ def test_fine_tuning_starts_from_the_weights_and_stays_on_their_data(finished_ru
     )
     for name in "noise.rho", "backbone.linear.weight", "head.weight":
         assert torch.equal(old[name], new[name])
+    assert (new["noise.limits"][0, 0] < new["noise.limits"][1, 0]).all()
     assert "--judge" in refused("audit", "run")
     assert "other data" in refused("fit", *options, "--data.identities=9")
     assert "encoder" in refused("fit", *options, "-c", "face/dctdp")
