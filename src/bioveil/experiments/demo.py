@@ -87,7 +87,9 @@ def _palms(out: Path) -> None:
 @contextmanager
 def _palms_beside(out: Path, threads: int) -> Iterator[None]:
     out.mkdir(parents=True, exist_ok=True)
-    log, environment = out / "palms.log", os.environ | {"OMP_NUM_THREADS": str(threads)}
+    log = out / "palms.log"
+    # numba's pool, which UMAP starts, would otherwise reset torch's count.
+    environment = os.environ | dict.fromkeys(("OMP_NUM_THREADS", "NUMBA_NUM_THREADS"), str(threads))
     print(f"The palms train meanwhile, and their progress is in {log}.", file=sys.stderr)
     with log.open("wb") as file:
         command = sys.executable, "-P", "-c", _PALMS, out
