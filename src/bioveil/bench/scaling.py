@@ -110,7 +110,9 @@ def _matching(sizes: list[int]) -> Costs:
 
 
 def _session(rows: int) -> tuple[float, float | None]:
-    gallery, timings, others = torch.randn(rows, _LENGTH), [], []
+    gallery = torch.randn(rows, _LENGTH)
+    timings: list[float] = []
+    others: list[float] = []
 
     def work() -> None:
         with LocalSession(gallery) as session:

@@ -20,7 +20,7 @@ from bioveil.lightning_modules import FaceRecognizer, Federation
 
 _LIMIT = 1.1
 _VGGFACE2_CLASSES = 8531
-_PALM_NETWORKS = {
+_PALM_NETWORKS: dict[str, tuple[dict[str, Any], int]] = {
     "desk": ({"backbone": "resnet18-narrow", "edge_backbone": "vgg-narrow"}, 64),
     "paper": ({"backbone": "resnet18", "edge_backbone": "vgg16"}, 128),
 }
@@ -124,7 +124,6 @@ def _round(
     repeats: int,
     limit: float | None,
 ) -> dict[str, Any]:
-    networks: dict[str, Any]
     networks, size = _PALM_NETWORKS[scale]
     model = Federation(algorithm, weights=None, edges=None, clip=5, **networks)
     data = SyntheticPalmDataModule(

@@ -102,7 +102,7 @@ def _energy(plane: Floats, width: int) -> float:
         for j in range(width):
             sums[j] += row[j] * row[j]
     for each in sums:
-        total += each
+        total += float(each)
     return total
 
 
