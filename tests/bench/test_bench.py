@@ -40,6 +40,8 @@ def test_added_memory_is_that_of_the_work_alone(place):
     torch.ones(100_000_000, device=place)  # an earlier, higher peak
     held = torch.ones(10_000_000, device=place)
     added = measuring.added_megabytes(place, lambda: held.repeat(3))
+    if added is None:
+        pytest.skip("the system does not tell a peak")
     assert added == pytest.approx(120, abs=10)
 
 

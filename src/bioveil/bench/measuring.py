@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import platform
 import statistics
 import time
@@ -13,6 +14,7 @@ import torch
 
 Lines = list[dict[str, Any]]
 Work = Callable[[], object]
+_RESET = Path("/proc/self/clear_refs")  # of the peak
 
 
 def held_to(limit: float | None, ratio: float | None) -> dict[str, Any]:
@@ -48,10 +50,10 @@ def added_megabytes(device: torch.device, work: Work) -> float | None:
         before = torch.cuda.memory_allocated(device)
         work()
         return (torch.cuda.max_memory_allocated(device) - before) / 1e6
-    if platform.libc_ver()[0] != "glibc":
+    if platform.libc_ver()[0] != "glibc" or not os.access(_RESET, os.W_OK):
         return None
     ctypes.CDLL(None).malloc_trim(0)  # or `work` could reuse freed pages unseen
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    _RESET.write_text("5")
     held = peak_megabytes()
     work()
     return peak_megabytes() - held

@@ -48,7 +48,8 @@ def scaling(device: torch.device, shrink: int = 1) -> Lines:
         small, large = measure([size // shrink, size // shrink * _GROWTH])
         for unit, first, second in zip(("seconds", "added MB"), small, large, strict=True):
             lines.append(
-                {"job": name, "size": size // shrink, "cost": unit, "1×": first, "10×": second}
+                {"job": name, "on": device.type if "1:N" in name else "cpu", "size": size // shrink}
+                | {"cost": unit, "1×": first, "10×": second}
                 | held_to(_GROWTH, second / first if first and second else None)
             )
     return lines
@@ -129,6 +130,7 @@ def _children() -> list[str]:
     found = []
     for status in Path("/proc").glob("[0-9]*/status"):
         with suppress(OSError):  # it has ended
-            if f"\nPPid:\t{os.getpid()}\n".encode() in status.read_bytes():
+            text = status.read_bytes()
+            if f"\nPPid:\t{os.getpid()}\n".encode() in text and b"VmHWM" in text:
                 found.append(status.parent.name)
     return found

@@ -24,6 +24,7 @@ _BENCHMARKS = {
     "startup": "commands",
     "demo": "commands",
 }
+_DEVICE = "default: cpu, which matching and startup always use"
 
 
 def add_command(commands: Any) -> None:
@@ -31,7 +32,7 @@ def add_command(commands: Any) -> None:
     parser.add_argument(
         "names", nargs="*", metavar="NAME", help=f"default: {' '.join(_BENCHMARKS)}"
     )
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="default: cpu")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help=_DEVICE)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the timings here")
     parser.set_defaults(action=_run)
 

@@ -4,6 +4,7 @@ import importlib
 import os
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -72,6 +73,7 @@ def _faces(out: Path) -> None:
 
 def _palms(out: Path) -> None:
     """In a process of its own."""
+    threading.Thread(target=_end_with_the_parent, daemon=True).start()
     # UMAP compiles on its first import, and is then in numba's cache when the faces need it.
     importlib.import_module("umap")
     try:
@@ -84,6 +86,11 @@ def _palms(out: Path) -> None:
         sys.exit(f"\n{error}")
 
 
+def _end_with_the_parent() -> None:
+    os.read(0, 1)  # a pipe to which nothing is written
+    os._exit(1)
+
+
 @contextmanager
 def _palms_beside(out: Path, threads: int) -> Iterator[None]:
     out.mkdir(parents=True, exist_ok=True)
@@ -93,16 +100,19 @@ def _palms_beside(out: Path, threads: int) -> Iterator[None]:
     print(f"The palms train meanwhile, and their progress is in {log}.", file=sys.stderr)
     with log.open("wb") as file:
         command = sys.executable, "-P", "-c", _PALMS, out
-        process = subprocess.Popen(command, stdout=file, stderr=file, env=environment)
+        process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=file, stderr=file, env=environment
+        )
     try:
         yield
         print("\nWaiting for the palms.", file=sys.stderr)
         if process.wait():
-            last = log.read_text(errors="replace").rstrip().rpartition("\n")[2]
-            raise BioveilError(f"The palms did not finish; see {log}. {last}")
+            last = "".join(log.read_text(errors="replace").strip().splitlines()[-1:])
+            status = process.returncode
+            raise BioveilError(f"The palms ended with status {status}; see {log}. {last}")
     finally:
         process.kill()
-        process.wait()
+        process.communicate()
 
 
 def _result(folder: Path) -> Any:

@@ -47,7 +47,10 @@ def search(
         mate_score = scores.gather(1, mate)
         best_other = scores.scatter_(1, mate, -torch.inf).amax(1)
         # In place and in floats, which is several times faster than counting booleans.
-        blocks.append((1 + scores.ge_(mate_score).sum(1).long(), mate_score[:, 0], best_other))
+        ahead = scores.ge_(mate_score).sum(
+            1, dtype=torch.promote_types(scores.dtype, torch.float32)
+        )
+        blocks.append((1 + ahead.long(), mate_score[:, 0], best_other))
     found = Searches(*(torch.cat(column) for column in zip(*blocks, strict=True)))
     if not (found.mate_score.isfinite() & found.best_other.isfinite()).all():
         raise BioveilError("Some 1:N scores are not finite: an embedding or template is 0 or NaN.")
