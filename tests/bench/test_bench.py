@@ -60,7 +60,7 @@ def test_encoders_noise_and_search_stand_beside_their_baselines(place):
 def test_a_step_and_a_round_take_turns_with_their_bare_loops(place, monkeypatch):
     monkeypatch.setattr(training, "keep_freed_memory", lambda: None)
     assert limits(training.step(place, "iresnet-narrow", size=12, repeats=1)) == [1.1]
-    assert limits(training.federation(place, palms=4, repeats=2)) == [1.1, 1.1, None, None]
+    assert limits(training.federation(place, palms=8, repeats=2)) == [1.1, 1.1, None, None]
 
 
 @pytest.mark.slow
