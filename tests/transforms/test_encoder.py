@@ -141,3 +141,23 @@ def test_gradients_reach_an_image_that_asks_for_them(row):
 def test_other_shapes_are_refused(shape):
     with pytest.raises(BioveilError, match=r"\(B, 3, H, W\)"):
         Encoder("dctdp")(torch.zeros(shape))
+
+
+def test_a_similarity_of_too_many_planes_is_refused():
+    class Wide(Encoder):
+        def similarity(self, images):
+            return images.repeat(1, 2, 1, 1)
+
+    with pytest.raises(BioveilError, match="three similarity planes, got 6"):
+        Wide("hfcf-dlbp-concat")(torch.zeros(1, 3, 8, 8))
+
+
+@pytest.mark.parametrize("in_torch", [False, True])
+@pytest.mark.parametrize("how", ["concat", "add", "multi"])
+def test_maps_are_put_whole_into_an_image_of_several_spans(how, in_torch):
+    codes = torch.randint(64, (2, 8, 113, 115), dtype=torch.uint8)
+    chosen, before = torch.rand(2, 64).argsort()[:, :5], torch.randn(2, 7, 113, 115)
+    maps = sum(2.0**n * (codes[:, n, None] == chosen[..., None, None]) for n in range(8))
+    last = {"concat": maps, "add": before[:, 2:] + maps, "multi": before[:, 2:] * maps}[how]
+    out = before.clone().requires_grad_(in_torch).clone()
+    assert lbp.put_dlbp_maps(out, codes, chosen, how).equal(torch.cat([before[:, :2], last], 1))

@@ -98,7 +98,7 @@ class Fused:
         return self._launch(torch.tensor([0]), 1, energies)[:, 0], energies[:, 1:]
 
     def select(self, order: Tensor, channels: int) -> Tensor:
-        """AC frequencies `order`, (B, K) or (K,) from 0, then zeros. -> (B, channels, H, W)."""
+        """AC frequencies `order`, (B, K) or (K,) from 0, then channels for the caller to fill."""
         batch, _, height, width = self._images.shape
         if self._stored is None:
             return self._launch(1 + order, channels, torch.empty(batch, 0, dtype=torch.float64))

@@ -88,12 +88,6 @@ def _fused_vertical_pass(rows: Floats, steps: Floats, taps: Floats, u: int, out:
 
 
 @_jit.inline
-def _clear(plane: Floats) -> None:
-    for p in range(len(plane)):
-        plane[p] = 0
-
-
-@_jit.inline
 def _energy(plane: Floats, width: int) -> float:
     """Short float32 sums down the columns, then float64: close energies keep their order."""
     sums, total = np.zeros(width, np.float32), 0.0
@@ -141,15 +135,13 @@ def _fused_of(
             elif len(sums):
                 _fused_vertical_pass(rows, steps, vertical, u, spare)
                 sums[BLOCK * u + v] = _energy(spare, size // height)
-    for channel in range(max(places) + 1, len(out)):
-        _clear(out[channel])
 
 
 @_jit.kernel
 def fused(
     images: Floats, vertical: Floats, horizontal: Floats, places: Places, out: Floats, sums: Doubles
 ) -> None:
-    """Frequency f goes to channel `places[b, f]`, and the channels after those become zero.
+    """Frequency f goes to channel `places[b, f]`, and other channels are left as they are.
 
     A frequency whose place is -1 is dropped. Its energy goes to `sums[b, f]`, if that exists.
     """

@@ -14,13 +14,14 @@ from bioveil.errors import BioveilError
 from bioveil.transforms import dct, lbp
 
 ChannelOrder = Literal["image", "fitted"]
+Colour = Literal["lbp"] | lbp.Combine
 _AC = dct.FREQUENCIES - 1
 
 
 class Row(NamedTuple):
     channels: int
     frequencies: int = 0  # sorted AC channels kept; 0 in the unsorted rows
-    colour: Literal["lbp", "add", "multi", "concat"] | None = None
+    colour: Colour | None = None
 
 
 ROWS = {
@@ -87,11 +88,11 @@ class Encoder(nn.Module):
             return images / 127.5 - 1
         if self.row == "dctdp":
             return dct.colour_coefficients(images, first=1).flatten(1, 2)
-        if self.row == "dctdp-ff":
+        if self._colour is None:
             return dct.Fused(images).ac()
         if self.needs_fit:
             raise BioveilError("This encoder has order='fitted': call its fit() before using it.")
-        return self._hybrid(images)
+        return self._hybrid(images, self._colour)
 
     def frequencies(self, images: Tensor) -> Tensor:
         """Which AC frequency, from 0, each frequency channel holds. -> (B, 63), or fewer if cut."""
@@ -110,7 +111,7 @@ class Encoder(nn.Module):
         parts = images.split(4 * torch.get_num_threads()) if _jit.runs_on(images) else [images]
         return torch.cat([lbp.dlbp_codes(torch.cat([x, self.similarity(x)], 1)) for x in parts])
 
-    def _hybrid(self, images: Tensor) -> Tensor:
+    def _hybrid(self, images: Tensor, colour: Colour) -> Tensor:
         batch, kept, fused = len(images), self._frequencies, dct.Fused(images)
         if self._fixed:
             frequencies = self.frequency_order
@@ -118,20 +119,15 @@ class Encoder(nn.Module):
             dc, energies = fused.dc_and_energies()
             frequencies = _ranking(-energies)
         out = fused.select(frequencies[..., :kept], self.channels)
-        if self._colour == "lbp":
+        if colour == "lbp":
             out[:, kept:] = lbp.lbp(images)
             return out
 
         codes = self._codes(images)
         order = self.map_order if self._fixed else _ranking(_distances(codes, dc))
         # The nearest map shows the face best, and is dropped.
-        place = order.argsort().expand(batch, lbp.MAPS) - 1
-        offset = kept if self._colour == "concat" else 0
-        channels = torch.where((place >= 0) & (place < kept), place + offset, -1)
-        if self._colour == "multi":
-            maps = _jit.empty(out, *out.shape).zero_()
-            return out.mul_(lbp.add_dlbp_maps(maps, codes, channels))
-        return lbp.add_dlbp_maps(out, codes, channels)
+        chosen = order[..., 1 : 1 + kept].expand(batch, kept)
+        return lbp.put_dlbp_maps(out, codes, chosen, colour)
 
 
 def _note_loaded_order(encoder: Encoder, _: object) -> None:

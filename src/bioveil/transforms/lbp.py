@@ -7,6 +7,7 @@ B batch, P planes, H and W height and width.
 """
 
 from collections.abc import Iterator
+from typing import Literal, get_args
 
 import numba
 import numpy as np
@@ -16,13 +17,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from bioveil import _jit
+from bioveil.errors import BioveilError
 
 MAPS = 64
 # Clockwise from the top left, as offsets into an image padded by one pixel.
 _NEIGHBOURS = ((0, 0), (0, 1), (0, 2), (1, 2), (2, 2), (2, 1), (2, 0), (1, 0))
 # Distances are summed as integers, so that no device's order of summation can change a rank.
 _FIXED_POINT = 1 << 16
+_SPAN = 6336  # pixels, whose 64 maps fit a core's second-level cache
 
+Combine = Literal["concat", "add", "multi"]
 Floats = NDArray[np.float32]
 
 
@@ -33,7 +37,8 @@ def relative_similarity(images: Tensor) -> Tensor:
     """
     red, green, blue = images.unbind(1)
     a, b = torch.stack([red, red, green], 1), torch.stack([green, blue, blue], 1)
-    return (a - b).abs() / (torch.minimum(a, b) + 1)
+    least = torch.minimum(a, b)
+    return a.sub_(b).abs_().div_(least.add_(1))
 
 
 def lbp(planes: Tensor) -> Tensor:
@@ -46,7 +51,9 @@ def lbp(planes: Tensor) -> Tensor:
 
 def dlbp_codes(planes: Tensor) -> Tensor:
     """Each neighbour's six bits, the first plane highest. (B, 6, H, W) -> uint8 (B, 8, H, W)."""
-    batch, _, height, width = planes.shape
+    batch, count, height, width = planes.shape
+    if 1 << count > MAPS:  # the kernels index by code, unchecked
+        raise BioveilError(f"DLBP decodes R, G, B and three similarity planes, got {count - 3}.")
     codes = planes.new_zeros((batch, len(_NEIGHBOURS), height, width), dtype=torch.uint8)
     if _jit.runs_on(planes):
         _jit.launch(_codes_kernel, _pad(planes).flatten(2).contiguous(), codes)
@@ -77,14 +84,24 @@ def dlbp_distances(codes: Tensor, reference: Tensor) -> Tensor:
     return distances
 
 
-def add_dlbp_maps(out: Tensor, codes: Tensor, channels: Tensor) -> Tensor:
-    """Add map k of image b onto `out[b, channels[b, k]]`, in place. Channel -1 drops the map."""
+def put_dlbp_maps(out: Tensor, codes: Tensor, chosen: Tensor, how: Combine = "concat") -> Tensor:
+    """Write, add or multiply the maps `chosen` (B, K) into the last K channels of `out`."""
     if _jit.runs_on(out) and not out.requires_grad:
-        _jit.launch(_scatter_kernel, codes, channels.contiguous(), out)
+        arguments = codes.flatten(2), chosen.contiguous(), get_args(Combine).index(how)
+        _jit.launch(_maps_kernel, *arguments, out.flatten(2))
         return out
+    maps = out.new_zeros((len(out), MAPS, *out.shape[2:]))
     for n in range(len(_NEIGHBOURS)):
-        target = channels.gather(1, codes[:, n].flatten(1).long()).view_as(codes[:, :1])
-        out.scatter_add_(1, target.clamp(min=0), (target >= 0) * float(1 << n))
+        code = codes[:, n : n + 1].long()
+        maps.scatter_add_(1, code, out.new_full((), 1 << n).expand_as(code))
+    maps = maps.gather(1, chosen[..., None, None].expand(-1, -1, *out.shape[2:]))
+    last = out[:, -chosen.shape[1] :]
+    if how == "concat":
+        last.copy_(maps)
+    elif how == "add":
+        last.add_(maps)
+    else:
+        last.mul_(maps)
     return out
 
 
@@ -144,14 +161,32 @@ def _distances_kernel(
                     total[code[j]] += (np.int64(values[j]) * _FIXED_POINT - twice[image, i, j]) << n
 
 
+@_jit.inline
+def _combine(values: NDArray[np.uint8], how: int, out: Floats) -> None:
+    if how == 0:
+        for p in range(len(out)):
+            out[p] = values[p]
+    elif how == 1:
+        for p in range(len(out)):
+            out[p] += values[p]
+    else:
+        for p in range(len(out)):
+            out[p] *= values[p]
+
+
 @_jit.kernel
-def _scatter_kernel(codes: NDArray[np.uint8], channels: NDArray[np.int64], out: Floats) -> None:
-    batch, neighbours, height, width = codes.shape
-    for image in numba.prange(batch):
-        for i in range(height):
-            for n in range(neighbours):
-                weight = np.float32(1 << n)
-                for j in range(width):
-                    channel = channels[image, codes[image, n, i, j]]
-                    if channel >= 0:
-                        out[image, channel, i, j] += weight
+def _maps_kernel(
+    codes: NDArray[np.uint8], chosen: NDArray[np.int64], how: int, out: Floats
+) -> None:
+    first = out.shape[1] - chosen.shape[1]
+    for image in numba.prange(len(codes)):
+        # Scattered as bytes that stay in cache, so that `out` is visited once and in order.
+        maps = np.empty((MAPS, _SPAN), np.uint8)
+        for start in range(0, codes.shape[2], _SPAN):
+            maps[:] = 0
+            for n in range(codes.shape[1]):
+                code, weight = codes[image, n, start : start + _SPAN], np.uint8(1 << n)
+                for p in range(len(code)):
+                    maps[code[p], p] += weight
+            for k in range(chosen.shape[1]):
+                _combine(maps[chosen[image, k]], how, out[image, first + k, start : start + _SPAN])
