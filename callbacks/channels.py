@@ -123,4 +123,4 @@ def _dlbp_maps(image: Tensor) -> Tensor:
     """(1, 3, H, W) -> (64, H, W), by code."""
     codes = lbp.dlbp_codes(torch.cat([image, lbp.relative_similarity(image)], 1))
     maps = torch.zeros(1, lbp.MAPS, *image.shape[2:])
-    return lbp.add_dlbp_maps(maps, codes, torch.arange(lbp.MAPS)[None])[0]
+    return lbp.put_dlbp_maps(maps, codes, torch.arange(lbp.MAPS)[None])[0]

@@ -13,7 +13,7 @@ from bioveil.metrics import VerificationRates
 from bioveil.metrics.bootstrap import bootstrap
 from bioveil.metrics.protocols import draw_pairs
 from bioveil.metrics.roc import Roc, equal_error_rate
-from bioveil.metrics.verification import fold_accuracies
+from bioveil.metrics.verification import Folds
 
 
 def trials(count, seed=0, decimals=8):
@@ -52,7 +52,7 @@ def test_a_weight_is_a_repeated_pair():
         2 - 2 * repeated[0].numpy(), *(c.numpy() for c in repeated[1:])
     )
     weights = times[None].double()
-    np.testing.assert_allclose(fold_accuracies(cosines, mated, folds, weights)[0], expected)
+    np.testing.assert_allclose(Folds(cosines, mated, folds).accuracies(weights)[0], expected)
     weighted = equal_error_rate(*Roc(cosines, mated).curve(weights))
     torch.testing.assert_close(weighted, equal_error_rate(*Roc(*repeated[:2]).curve()))
 

@@ -58,9 +58,18 @@ def scaling(device: torch.device, shrink: int = 1) -> Lines:
 def _costs(
     device: torch.device, job: Callable[[torch.device, int], Work], sizes: list[int]
 ) -> Costs:
-    works = [job(device, size) for size in sizes]
-    timings = medians(device, 3, *works)
-    return [(t, added_megabytes(device, work)) for t, work in zip(timings, works, strict=True)]
+    small, large = (job(device, size) for size in sizes)
+
+    def repeated() -> None:
+        """For as long as the large job, so that a machine's slow spells fall on both alike."""
+        for _ in range(_GROWTH):
+            small()
+
+    first, second = medians(device, 3, repeated, large)
+    return [
+        (first / _GROWTH, added_megabytes(device, small)),
+        (second, added_megabytes(device, large)),
+    ]
 
 
 def _indexing(sizes: list[int]) -> Costs:

@@ -78,7 +78,7 @@ def _autocast(device: torch.device) -> torch.autocast:
 
 
 def step(
-    device: torch.device, backbone: str = "iresnet34", size: int = 112, repeats: int = 5
+    device: torch.device, backbone: str = "iresnet34", size: int = 112, repeats: int = 9
 ) -> Lines:
     """From drawing a batch to the optimiser. The bare network has neither encoder nor noise."""
     batch_size, workers = (128, 8) if device.type == "cuda" else (16, 0)

@@ -16,26 +16,34 @@ from bioveil.metrics import roc
 from bioveil.metrics.bootstrap import Estimate, bootstrap
 
 _THRESHOLDS = torch.arange(400, dtype=torch.float64) * 0.01
+_BINS = len(_THRESHOLDS) + 1
 
 
-def fold_accuracies(cosines: Tensor, mated: Tensor, folds: Tensor, weights: Tensor) -> Tensor:
-    """Each fold's accuracy at the first best threshold of the other folds. -> (R, folds).
+class Folds:
+    """Pairs binned once, for accuracies under any number of weightings.
 
     A pair matches where its squared distance, 2 - 2·cosine, is below the threshold.
     """
-    distinct, folds = folds.unique(return_inverse=True)
-    count, bins = len(distinct), len(_THRESHOLDS) + 1
-    distances = (2 - 2 * cosines.double()).clamp(min=0)
-    first_accepting = torch.searchsorted(_THRESHOLDS, distances, right=True)
 
-    def total(index: Tensor, size: int, values: Tensor) -> Tensor:
-        return weights.new_zeros(len(weights), size).index_add_(1, index, values)
+    def __init__(self, cosines: Tensor, mated: Tensor, folds: Tensor) -> None:
+        distinct, self._folds = folds.unique(return_inverse=True)
+        self._count, self._mated = len(distinct), mated
+        distances = (2 - 2 * cosines.double()).clamp(min=0)
+        first_accepting = torch.searchsorted(_THRESHOLDS, distances, right=True)
+        self._bins = self._folds * _BINS + first_accepting
 
-    gains = total(folds * bins + first_accepting, count * bins, weights * (2 * mated - 1))
-    correct = gains.view(-1, count, bins).cumsum(2)[..., :-1]
-    correct = correct + total(folds, count, weights * ~mated)[..., None]
-    chosen = (correct.sum(1, keepdim=True) - correct).argmax(2, keepdim=True)
-    return correct.gather(2, chosen)[..., 0] / total(folds, count, weights)
+    def accuracies(self, weights: Tensor) -> Tensor:
+        """Each fold's accuracy at the first best threshold of the other folds. -> (R, folds)."""
+        count, folds, mated = self._count, self._folds, self._mated
+
+        def total(index: Tensor, size: int, values: Tensor) -> Tensor:
+            return weights.new_zeros(len(weights), size).index_add_(1, index, values)
+
+        gains = total(self._bins, count * _BINS, weights * (2 * mated - 1))
+        correct = gains.view(-1, count, _BINS).cumsum(2)[..., :-1]
+        correct = correct + total(folds, count, weights * ~mated)[..., None]
+        chosen = (correct.sum(1, keepdim=True) - correct).argmax(2, keepdim=True)
+        return correct.gather(2, chosen)[..., 0] / total(folds, count, weights)
 
 
 class VerificationRates(Metric):
@@ -71,11 +79,11 @@ class VerificationRates(Metric):
         if mated.all() or not mated.any() or len(folds.unique()) < 2:
             raise BioveilError("1:1 rates need mated and non-mated pairs, in two folds or more.")
         fars = roc.measurable(self.fars, int((~mated).sum()))
-        curves = roc.Roc(cosines, mated)
+        curves, binned = roc.Roc(cosines, mated), Folds(cosines, mated, folds)
 
         def statistics(weights: Tensor) -> Tensor:
             far, tar = curves.curve(weights)
-            accuracy = fold_accuracies(cosines, mated, folds, weights).nanmean(1)
+            accuracy = binned.accuracies(weights).nanmean(1)
             tars = [roc.tar_at_far(far, tar, target) for target in fars]
             return torch.stack([accuracy, roc.equal_error_rate(far, tar), *tars], 1)
 
@@ -83,7 +91,7 @@ class VerificationRates(Metric):
             estimates = bootstrap(statistics, identities)
         else:
             estimates = bootstrap(statistics, torch.arange(len(mated)).expand(2, -1).T, "pairs")
-        by_fold = fold_accuracies(cosines, mated, folds, torch.ones(1, len(mated)).double())
+        by_fold = binned.accuracies(torch.ones(1, len(mated)).double())
         estimates[0] = estimates[0]._replace(std=100 * by_fold.std(correction=0).item())
         names = ["accuracy", "eer", *(f"tar@far={target:g}" for target in fars)]
         return dict(zip(names, estimates, strict=True))
