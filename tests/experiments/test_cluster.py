@@ -44,7 +44,8 @@ def read(run, file):
 def resume_now(slurm, job):
     until(lambda: slurm.states(job) not in (["RUNNING"], ["COMPLETING"]))
     assert slurm.states(job) == ["PENDING"]
-    slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
+    # A node takes a job that restarts within the second of its requeue for the revoked one.
+    slurm("scontrol", "update", f"JobId={job}", "StartTime=now+2")
 
 
 def test_a_face_job_requeues_at_its_notice_and_ends_as_if_never_stopped(slurm):
