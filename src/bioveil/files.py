@@ -15,6 +15,8 @@ import torch
 
 from bioveil.errors import BioveilError
 
+CHECKPOINTS = "checkpoints/best.ckpt", "checkpoints/last.ckpt"  # of a run, the preferred first
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:

@@ -29,7 +29,7 @@ _BATCH = 16
 def checkpoint_of(model: str | Path) -> Path:
     """The file itself, or a run's chosen checkpoint."""
     path = Path(model).expanduser()
-    for candidate in path, path / "checkpoints/best.ckpt", path / "checkpoints/last.ckpt":
+    for candidate in path, *(path / name for name in files.CHECKPOINTS):
         if candidate.is_file():
             return candidate
     raise BioveilError(f"{path} is neither a checkpoint nor a run that has one.")

@@ -48,7 +48,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config, self.record = path / "config.yaml", path / "run.json"
-        self.best, self.last = path / "checkpoints/best.ckpt", path / "checkpoints/last.ckpt"
+        self.best, self.last = (path / name for name in files.CHECKPOINTS)
 
     @classmethod
     def default_for(cls, config: dict[str, Any], row: object, runs: Path) -> "RunFolder":

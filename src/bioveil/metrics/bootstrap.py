@@ -32,6 +32,11 @@ class Estimate(NamedTuple):
         return f"Estimate({self.value}, low={self.low}, high={self.high}, over {self.resampled})"
 
 
+def columns(matrix: Tensor, index: Tensor) -> Tensor:
+    """`matrix[:, index]`, several times faster."""
+    return matrix.gather(1, index.expand(len(matrix), -1))
+
+
 def bootstrap(
     statistics: Callable[[Tensor], Tensor], units: Tensor, resampled: str = "identities"
 ) -> list[Estimate]:
@@ -41,14 +46,15 @@ def bootstrap(
     The draws are fixed, so two systems scored on the same trials share their replicates.
     """
     distinct, units = units.unique(return_inverse=True)
-    count, (first, second) = len(distinct), units.T
+    count, (first, second) = len(distinct), units.T.contiguous()
+    alone = first == second
     generator = torch.Generator().manual_seed(0)
     replicates = []
     for part in torch.arange(REPLICATES).split(max(1, _WEIGHTS_AT_ONCE // len(units))):
         drawn = torch.randint(count, (len(part), count), generator=generator)
         times = torch.zeros_like(drawn).scatter_add_(1, drawn, torch.ones_like(drawn)).double()
-        weights = times[:, first] * torch.where(first == second, 1.0, times[:, second])
-        replicates.append(statistics(weights))
+        others = columns(times, second).masked_fill_(alone, 1)
+        replicates.append(statistics(columns(times, first).mul_(others)))
     value = statistics(torch.ones(1, len(units), dtype=torch.float64))[0]
     tails = torch.tensor([_TAIL, 1 - _TAIL], dtype=torch.float64)
     drawn_rates = torch.cat(replicates)

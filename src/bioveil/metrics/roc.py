@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bioveil.errors import BioveilError
+from bioveil.metrics.bootstrap import columns
 
 
 class Roc:
@@ -19,15 +20,15 @@ class Roc:
         scores, self._order = scores.sort(descending=True)
         self._mated = mated[self._order]
         # No threshold separates equal scores.
-        self._steps = F.pad(scores[1:] != scores[:-1], (0, 1), value=True)
+        self._steps = F.pad(scores[1:] != scores[:-1], (0, 1), value=True).nonzero()[:, 0]
 
     def curve(self, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """False and true accept rates (R, thresholds), from accepting nothing to everything."""
         if weights is None:
             weights = torch.ones(1, len(self._order), dtype=torch.float64)
-        weights = weights[:, self._order]
+        weights = columns(weights, self._order)
         false, true = (
-            F.pad((weights * kind).cumsum(1)[:, self._steps], (1, 0))
+            F.pad(columns((weights * kind).cumsum(1), self._steps), (1, 0))
             for kind in (~self._mated, self._mated)
         )
         return false / false[:, -1:], true / true[:, -1:]

@@ -13,6 +13,7 @@ from bioveil import _jit
 from bioveil.errors import BioveilError
 
 _SCORES_AT_ONCE = 1 << 25
+_QUERIES_AT_ONCE = 1024  # more gain nothing, and PolyProtect expands each into its powers
 
 
 class Searches(NamedTuple):
@@ -67,4 +68,4 @@ def cosine_search(queries: Tensor, gallery: Tensor, mates: Tensor) -> Searches:
 
 
 def _block_size(rows: int) -> int:
-    return max(1, _SCORES_AT_ONCE // rows)
+    return max(1, min(_QUERIES_AT_ONCE, _SCORES_AT_ONCE // rows))
