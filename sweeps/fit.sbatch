@@ -7,6 +7,7 @@
 #SBATCH --signal=USR1@120
 #SBATCH --requeue
 #SBATCH --open-mode=append
+unset WANDB_SERVICE # the submitter's own W&B process, which a job must not depend on
 srun --kill-on-bad-exit=1 bioveil fit "$@" \
   --trainer.num_nodes="$SLURM_JOB_NUM_NODES" --trainer.devices="$SLURM_NTASKS_PER_NODE" && exit
 # SLURM does not requeue a pre-empted job that saves and ends within its grace time.

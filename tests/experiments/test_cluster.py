@@ -11,6 +11,7 @@ from pathlib import Path
 import cluster
 import pytest
 import torch
+import wandb
 from cluster import until
 from fakes import SMALL_FACES, SMALL_PALMS, TINY, UNTRACKED
 
@@ -88,6 +89,8 @@ def test_a_federation_yields_to_an_urgent_job_and_ends_as_one_process_does(slurm
     options = ["-c", "palm/demo", "-c", "palm/adaptpfl", *SMALL_PALMS, *gate(1)]
     options.append("--trainer.check_val_every_n_epoch=3")  # so that only pre-emption saves
     tracked = "--trainer.logger=true", "--out=run"
+    wandb.setup()  # as in a notebook that has logged, whose W&B process the job must not use
+    assert "WANDB_SERVICE" in os.environ
     edges, job = jobs_in(slurm("bioveil", "fit", *options, *tracked, "--slurm", "--nodes=2"))
     assert slurm.finish(edges) == ["COMPLETED"]
     until(Path("waiting").exists)
@@ -136,9 +139,11 @@ def test_a_sweep_is_an_array_of_two_node_trials_and_a_last_job_ranks_them(slurm)
     assert len(list(Path("100%j/slurm").glob("*.log"))) == 3
 
 
-def test_the_sbatch_script_trains_on_the_nodes_that_it_is_given(slurm):
+def test_the_sbatch_script_trains_on_the_nodes_that_it_is_given(slurm, monkeypatch):
+    monkeypatch.setenv("WANDB_SERVICE", "of the submitter")
     script = sweep_files.packaged()["fusion"].with_name("fit.sbatch")
     options = ["-c", "face/demo", *SMALL_FACES, "--evaluate=false", "--out=run"]
+    options.append("--trainer.logger=true")
     job = slurm("sbatch", "--parsable", "--nodes=2", script, *options).strip()
     assert slurm.finish(job) == ["COMPLETED"]
     record = read("run", "run.json")

@@ -133,6 +133,8 @@ def _script(
         *(f"#SBATCH --{key}={value}" for key, value in options.items() if value),
     ]
     lines += ["#SBATCH --requeue", f"cd {shlex.quote(str(Path.cwd()))} || exit"]
+    # The submitter's own W&B process: out of a node's reach, or still holding a requeued run.
+    lines.append("unset WANDB_SERVICE")
     srun = ["srun", "--kill-on-bad-exit=1"]
     if cluster.cpus:
         lines.append(f"export OMP_NUM_THREADS={cluster.cpus}")
