@@ -149,8 +149,8 @@ def _dot_products(terms: Tensor, templates: Tensor, weights: Tensor, slots: Tens
     dots = templates.new_zeros(len(templates), len(terms))
     for j in range(terms.shape[1]):
         for k in range(terms.shape[2]):
-            for rows in (slots[:, j] == k).nonzero()[:, 0].split(4 * _ROWS):
-                weighted = templates[rows] * weights[rows, j, None]
+            for rows in (slots[:, j] == k).nonzero()[:, 0].split(_ROWS):
+                weighted = templates.index_select(0, rows).mul_(weights[rows, j, None])
                 dots.index_add_(0, rows, weighted @ terms[:, j, k].T)
     return dots
 
