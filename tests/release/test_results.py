@@ -21,7 +21,7 @@ PHOTOS = ["people/Ash/1.png", "people/Birch/1.png"]
 
 @pytest.fixture(autouse=True)
 def _stored(_isolated):
-    with tarfile.open(Path(__file__).with_name("results.tar.xz")) as archive:
+    with tarfile.open(Path(__file__).with_name("0.1.0.tar.xz")) as archive:
         archive.extractall(filter="tar")
 
 
