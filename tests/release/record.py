@@ -74,7 +74,7 @@ def record_galleries(face, palm):
         "default": (face, [], []),
         "signs": (face, ["--protection=signs", "--key-per-person"], []),
         "foreign": ("model.onnx", [], [others]),
-        "palms": (palm, ["--client=A-flash"], ["--client=A-flash", others]),
+        "palms": (palm, ["--client=north"], ["--client=north", others]),
     }
     for name, (model, enrolling, asking) in galleries.items():
         files = f"--gallery={name}.db", f"--keys={name}.keys"
@@ -111,7 +111,7 @@ def record():
     (face,), (palm,) = Path("face").iterdir(), Path("adaptpfl").iterdir()
     run("sweep", "polyprotect-window", f"--run={face}", "--count=2", "--out=sweep")
     run("export", face, "export")
-    run("export", palm, "palm-export", "--client=A-flash")
+    run("export", palm, "palm-export", "--client=north")
     Path("palm-export/model.onnx").unlink()  # a second copy of the network
     run("prepare", "faces", "photos", "crops")
     run("prepare", "faces", "photos", "records", "--records")

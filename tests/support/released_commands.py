@@ -22,9 +22,9 @@ RUNS = {
     "adapted": ["fit", "-c", "face/adapted", "-c", "face/dctdp-ff", "--model.teacher=model.onnx",
                 *ON_DISK],
     "foreign": ["evaluate", "model.onnx", "--data=data", "--calibrate=data/train", *UNLOGGED],
-    "adaptpfl": ["fit", *PALMS, "-c", "palm/adaptpfl", "--model.edges=null"],
-    "private": ["fit", *PALMS, "-c", "palm/fedper", "--model.batch_norm=local",
-                "--model.privacy=site", "--model.epsilon=8"],
+    "adaptpfl": ["fit", "-c", "site.yaml", "-c", "palm/adaptpfl", "--trainer.max_epochs=1"],
+    "private": ["fit", *PALMS, "-c", "palm/fedavg", "--model.privacy=site", "--model.epsilon=8",
+                "--model.batch_norm=local"],
     "sites": ["fit", "-c", "site.yaml", "-c", "palm/fedala", "--trainer.max_epochs=1"],
 }  # fmt: skip
 TABLE = ["reproduce", "leaderboard", "--scale=demo", "--rows=arcface,blur", "--out=board", *FACES]
