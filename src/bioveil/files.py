@@ -1,9 +1,14 @@
-"""Write files so that a reader, or a crash, sees the old content or the new and never a part."""
+"""Write files privately, and so that a reader or a crash sees the old content or the new.
+
+Most of what bioveil writes identifies people. So new files and folders are their owner's alone,
+unless the folder above is set up for a group, by its set-group-ID bit or by a default ACL.
+"""
 
 import csv
 import errno
 import json
 import os
+import stat
 import uuid
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,7 +17,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from bioveil.errors import BioveilError
 
@@ -20,12 +24,38 @@ CHECKPOINTS = "checkpoints/best.ckpt", "checkpoints/last.ckpt"  # of a run, the 
 _FULL = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
 
+def make_folder(path: Path) -> None:
+    """Make the folder and any that are missing above it. One that exists keeps its mode."""
+    if path.is_dir():
+        return
+    make_folder(path.parent)
+    path.mkdir(stat.S_IRWXU, exist_ok=True)
+    if shared := _group_bits(path.parent):
+        path.chmod(path.stat().st_mode | shared)
+
+
+def _group_bits(folder: Path) -> int:
+    """The group's permissions, if the folder passes its group on to what is made in it."""
+    mode, attributes = folder.stat().st_mode, []
+    with suppress(OSError, AttributeError):  # not every system or file system has ACLs
+        attributes = os.listxattr(folder)
+    if mode & stat.S_ISGID or "system.posix_acl_default" in attributes:
+        return mode & stat.S_IRWXG
+    return 0
+
+
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary name beside `path`, and rename it to `path` if the block succeeds."""
+def replacing(path: Path, secret: bool = False) -> Iterator[Path]:
+    """Yield an empty file beside `path`, and rename it to `path` if the block succeeds.
+
+    A `secret`, such as a key, is its owner's alone even in a group's folder.
+    """
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(path.parent)
+        temporary.touch(0o600)
+        if not secret and (shared := _group_bits(path.parent)):
+            temporary.chmod(0o600 | (shared & ~stat.S_IXGRP))
         yield temporary
         with temporary.open("rb+") as written:
             os.fsync(written.fileno())
@@ -92,6 +122,8 @@ def checkpoint_of(model: str | Path) -> Path:
 
 def read_checkpoint(path: Path, option: str, mmap: bool = False) -> dict[str, Any]:
     """Load tensors and plain data only. `option` is where the user can name another file."""
+    import torch  # here, so that reading a list or reporting a usage error does not wait for it
+
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
     except Exception as error:  # a damaged pickle can raise nearly anything
