@@ -59,3 +59,11 @@ def test_a_default_acl_keeps_its_effect():
         pytest.skip("this file system has no ACLs")
     files.write_text(Path("lab/a/names.txt"), "Ash")
     assert modes("lab/a", "lab/a/names.txt") == [0o750, 0o640]  # the group's bits are the mask
+
+
+def test_what_a_library_writes_is_private_too():
+    with files.private(Path("run")):
+        Path("run/checkpoints").mkdir()
+        Path("run/last.ckpt").touch()
+    Path("later").touch()
+    assert modes("run/checkpoints", "run/last.ckpt", "later") == [0o700, 0o600, 0o666]

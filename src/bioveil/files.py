@@ -34,6 +34,17 @@ def make_folder(path: Path) -> None:
         path.chmod(path.stat().st_mode | shared)
 
 
+@contextmanager
+def private(folder: Path) -> Iterator[None]:
+    """Make the folder, and have other libraries write as privately as we would in it."""
+    make_folder(folder)
+    before = os.umask(0o077 & ~_group_bits(folder))
+    try:
+        yield
+    finally:
+        os.umask(before)
+
+
 def _group_bits(folder: Path) -> int:
     """The group's permissions, if the folder passes its group on to what is made in it."""
     mode, attributes = folder.stat().st_mode, []
