@@ -66,6 +66,7 @@ class EvaluationSet:
         templates: IJB's protocol, in place of `pairs`.
         norms: With `templates`, the length of each embedding before it was normalised.
         groups: Whether each image is in each group, where a file says so.
+        content: A digest of every image's bytes. Results are reused only while it holds.
     """
 
     name: str
@@ -79,6 +80,7 @@ class EvaluationSet:
     templates: Templates | None = None
     norms: Tensor | None = None
     groups: dict[str, Tensor] = field(default_factory=dict)
+    content: str = ""
 
     def with_norms(self, norms: Tensor | None) -> Self:
         """Once it is embedded. A user's own `predict_step` or `embed` may tell no norms."""
@@ -99,6 +101,7 @@ class EvaluationSet:
             "fingerprint": self.fingerprint,
             "pairs": digest.hexdigest()[:16],
             **({"groups": hashlib.sha256(groups).hexdigest()[:16]} if self.groups else {}),
+            **({"content": self.content} if self.content else {}),
         }
 
 
