@@ -6,30 +6,19 @@ import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
-_ESCAPES = {
-    **{character: f"\\{character}" for character in "&%$#_{}"},
-    # A row must not start with what \\ takes for its own option.
-    **{character: f"{{{character}}}" for character in "[]*"},
-    "\\": r"\textbackslash{}",
-    "Δ": r"$\Delta$",
-    "→": r"$\rightarrow$",
-    "²": r"$^2$",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "`": r"\textasciigrave{}",
-    '"': r"\texttt{\char34}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "↑": r"$\uparrow$",
-    "↓": r"$\downarrow$",
-    "≤": r"$\leq$",
-    "≥": r"$\geq$",
-    "−": "$-$",
-    "λ": r"$\lambda$",  # which Unicode spells without its b
-}
-# What pdflatex has in its default encoding, with the accented letters below.
-_TYPESET = "–—‘’“”…×±°§†‡µ·ßæÆøØłŁœŒ"
+from pylatexenc.latexencode import RULE_DICT, UnicodeToLatexConversionRule, UnicodeToLatexEncoder
+
+# A row must not start with what \\ takes for its own option, and the default font lacks the rest.
+_SPECIAL = {"[": "{[}", "]": "{]}", "*": "{*}", '"': r"\texttt{\char34}", "|": r"\textbar{}"}
+_SPECIAL |= {"`": r"\textasciigrave{}", "↑": r"$\uparrow$", "↓": r"$\downarrow$", "−": "$-$"}
+_ENCODER = UnicodeToLatexEncoder(
+    conversion_rules=[
+        UnicodeToLatexConversionRule(RULE_DICT, {ord(key): _SPECIAL[key] for key in _SPECIAL}),
+        "defaults",
+    ]
+)
+# What pdflatex can set without further packages, with the accented letters below.
+_TYPESET = re.compile("[ -~α-ωΔ↑↓→≤≥−²–—‘’“”…×±°§†‡µ·ßæÆøØłŁœŒ]")
 _ACCENTED = re.compile("[A-Za-z][\u0300-\u0304\u0306-\u0308\u030a-\u030c\u0327]")
 _ONE_COLUMN = 56  # characters
 _HEADINGS = textwrap.TextWrapper(14, break_long_words=False)
@@ -72,8 +61,8 @@ class Float(NamedTuple):
 def floats(name: str, title: str, notes: Sequence[str], tables: Sequence[Float]) -> str:
     """To `\\input`. Each has all the notes, since it may be taken alone."""
     parts = ["% Needs the packages booktabs and graphicx.\n"]
-    for place, (headings, rows, own_notes) in enumerate(tables, 1):
-        wrapped = [_HEADINGS.wrap(each) or [""] for each in headings]
+    for place, (headings, rows, table_notes) in enumerate(tables, 1):
+        wrapped = [_HEADINGS.wrap(heading) or [""] for heading in headings]
         width = sum(
             2 + max(*map(len, lines), *(len(e.text) + 0.8 * len(e.small) for e in entries))
             for lines, entries in zip(wrapped, zip(*rows, strict=True), strict=True)
@@ -86,7 +75,7 @@ def floats(name: str, title: str, notes: Sequence[str], tables: Sequence[Float])
             "columns": "r" * (len(headings) - 1),
             "header": " & ".join(map(_heading, wrapped)),
             "rows": " \\\\\n".join(" & ".join(map(_entry, row, marked)) for row in rows),
-            "notes": _prose(" ".join([*notes, *own_notes])),
+            "notes": _prose(" ".join([*notes, *table_notes])),
         }
         parts.append(_FLOAT % fields)
     return "\n".join(parts)
@@ -115,17 +104,11 @@ def _prose(text: str) -> str:
 
 def _escaped(text: str) -> str:
     text = unicodedata.normalize("NFC", " ".join(text.split()))
-    return re.sub("-(?=-)", "-{}", "".join(map(_character, text)))  # a flag's hyphens are no dash
+    encoded = _ENCODER.unicode_to_latex("".join(map(_settable, text)))
+    return re.sub("-(?=-)", "-{}", encoded)  # a flag's hyphens are no dash
 
 
-def _character(character: str) -> str:
-    """One that pdflatex would stop at is shown by its number."""
-    if character in _ESCAPES:
-        return _ESCAPES[character]
-    if " " <= character <= "~" or character in _TYPESET:
-        return character
-    if character < "\u0180" and _ACCENTED.fullmatch(unicodedata.normalize("NFD", character)):
-        return character
-    if "α" <= character <= "ω" and character not in "ος":
-        return f"$\\{unicodedata.name(character).split()[-1].lower()}$"
-    return f"(U+{ord(character):04X})"
+def _settable(character: str) -> str:
+    """A character that pdflatex would stop at is shown by its number."""
+    accented = character < "\u0180" and _ACCENTED.fullmatch(unicodedata.normalize("NFD", character))
+    return character if accented or _TYPESET.match(character) else f"(U+{ord(character):04X})"

@@ -9,7 +9,7 @@ import yaml
 
 from bioveil.errors import BioveilError
 from bioveil.metrics.protocols import flagged
-from bioveil.reports import opening
+from bioveil.reports.run_report import main_results, method
 from bioveil.reports.text import cell, wrapped
 from bioveil.runs import identity
 from bioveil.runs.folder import RunFolder
@@ -27,7 +27,7 @@ def listing(folder: Path) -> str:
         name = run.path.resolve().name
         try:
             config = run.read_config()
-            lines[name] = f"{opening.method(config)}, {_state(run)}. {_main_rate(run)}"
+            lines[name] = f"{method(config)}, {_state(run)}. {_main_rate(run)}"
             options[name] = _flattened(identity.recipe(config) | identity.length(config))
             if "model.protection" in options[name]:  # which replaces the encoder
                 options[name].pop("model.encoder", None)
@@ -52,7 +52,7 @@ def _state(run: RunFolder) -> str:
 
 def _main_rate(run: RunFolder) -> str:
     sets = read_metrics(run.path)["sets"]
-    for name, rate, _ in opening.main_rates(list(sets.items())):
+    for name, rate, _ in main_results(list(sets.items())):
         flags = next(each["flags"] for each in sets.values() if name in each["rates"])
         return flagged(f"{name} {cell(rate)}", flags)
     return "It has no rates yet."

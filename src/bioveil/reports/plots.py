@@ -13,6 +13,7 @@ from torch import Tensor
 
 from bioveil import files
 from bioveil.metrics import Estimate
+from bioveil.reports.documents import SOFTWARE
 
 # Okabe and Ito's colours, each with its own dashes, for colour-blind readers and for print.
 STYLES = ("#000000", "-"), ("#0072B2", "--"), ("#D55E00", "-."), ("#009E73", ":")
@@ -43,7 +44,7 @@ def cmc(path: Path, title: str, curves: dict[str, dict[int, Estimate]]) -> None:
 
 def intervals(path: Path, title: str, x_label: str, series: dict[str, dict[str, Estimate]]) -> None:
     """A dot and its interval for each label, from the top down, in up to four series."""
-    labels = list(dict.fromkeys(label for each in series.values() for label in each))
+    labels = list(dict.fromkeys(label for rates in series.values() for label in rates))
     with canvas(path, (7.2, 1.7 + len(labels) * (0.18 + 0.07 * len(series)))) as figure:
         plot = figure.subplots()
         for place, (name, colour, marker) in enumerate(zip(series, COLOURS, "osD^", strict=False)):
@@ -120,7 +121,7 @@ def canvas(path: Path, size: tuple[float, float]) -> Iterator[Figure]:
     figure = Figure(figsize=size, dpi=130, layout="constrained")
     yield figure
     with files.replacing(path) as temporary:
-        figure.savefig(temporary, format="png")
+        figure.savefig(temporary, format="png", metadata={"Software": SOFTWARE})
     figure.set_layout_engine("none")  # laying it out takes longer than drawing it
     # Publishers refuse matplotlib's usual Type 3 fonts.
     with files.replacing(path.with_suffix(".pdf")) as temporary, rc_context({"pdf.fonttype": 42}):

@@ -1,28 +1,148 @@
-"""A run's results, as text and as one self-contained page."""
+"""A run's results, as text and as a page.
 
+report.html is safe to share. Pictures and names of people go to report-private.html alone.
+"""
+
+import json
+import re
+from itertools import chain, zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import yaml
 
 from bioveil import files
 from bioveil.metrics.protocols import flagged
-from bioveil.reports import opening, pages, wording
+from bioveil.rates import RATES
+from bioveil.reports import documents
 from bioveil.reports.text import Table, cell, fitted, number, wrapped
-from bioveil.runs.folder import RunFolder
 from bioveil.runs.records import UNREADABLE, read_metrics, read_skipped
 
+PRIVATE = "report-private.html"
+Sets = list[tuple[str, dict[str, Any]]]  # by name, from metrics.json
 _HEADINGS = {
     "val": "Validation",
     "upload": "Audit of the uploads",
     "templates": "Audit of the templates",
     "updates": "Audit of the updates",
 }
-_OWN_PLOT = "A plot of your own scorer", ""
+_NOTES_OF_ATTACKS = "of the strongest attacks", "left out"  # any other note may name people
+_MOST_RESULTS = 4
+_CAVEATS = {
+    "synthetic": "The data is drawn by a program, so these rates say nothing of real people.",
+    "simulated devices": "The devices are simulated, so these rates say nothing of real cameras.",
+    "simulated misplacement": "The palms' regions were turned, scaled and shifted by a program.",
+    "overlap with training unchecked": "The test people may have been among the training people.",
+    "the judge's training people are unknown": "The judge may have been trained on the victims.",
+    "adapted from (.+)": r"The network started from \1, and was not trained from scratch.",
+    r"(.+) shared with training": r"The rates are optimistic: \1 are also in the training data.",
+}
 
 
-def tables(result: dict[str, Any]) -> list[Table]:
+class Result(NamedTuple):
+    name: str
+    rate: dict[str, Any]
+    sentence: str
+
+
+def summary(folder: Path) -> str:
+    """What a command prints when its run has finished."""
+    parts: list[str] = []
+    sets = list(read_metrics(folder)["sets"].items())
+    for name, entry in sets:
+        checkpoint = entry["checkpoint"]
+        heading = (
+            f"{flagged(name, entry['flags'])}: percent [95% interval], "
+            f"{checkpoint['file'] or 'weights'} at step {checkpoint['step']}"
+        )
+        parts += wrapped(heading), *map(fitted, _tables(entry))
+        for note, names in entry["notes"].items():
+            parts.append(wrapped(f"Names {note}: {', '.join(names[:5])}"))
+    parts += [wrapped(f"The updates have {defence}.") for defence in _defences(sets)]
+    skipped = read_skipped(folder)
+    if skipped:
+        parts.append(
+            f"Unreadable training images skipped: {len(skipped)}. {UNREADABLE} names them."
+        )
+    ending = f"Results are in {folder}.\nOpen report.html there."
+    if (folder / PRIVATE).exists():
+        ending += f" Pictures and names of people are in {PRIVATE}."
+    return "\n\n".join([*parts, ending])
+
+
+def write_report(run: Any) -> None:
+    """report.html, and the private page if the run holds anything that the first leaves out."""
+    folder = Path(getattr(run, "path", run))
+    shared, private = page(folder), page(folder, people=True)
+    files.write_text(folder / "report.html", shared)
+    if private == shared:
+        (folder / PRIVATE).unlink(missing_ok=True)
+    else:
+        files.write_text(folder / PRIVATE, private)
+
+
+def page(run: Any, people: bool = False) -> str:
+    """Of a run and the audits of its checkpoint. Only with `people` can it show or name anyone."""
+    folder = Path(getattr(run, "path", run))
+    sections = _sections(folder, people)
+    steps = {section["checkpoint"]["step"] for section in sections}
+    for audit in sorted(folder.glob("audits/*/")):
+        # An audit of an earlier checkpoint stays in its own folder.
+        parts = _sections(audit, people)
+        sections += [part for part in parts if not steps or part["checkpoint"]["step"] in steps]
+    sections.sort(key=lambda section: section["name"] == "val")
+    sets = [(section["name"], section) for section in sections]
+    config = yaml.safe_load((folder / "config.yaml").read_bytes())
+    record = json.loads((folder / "run.json").read_bytes())
+    skipped = read_skipped(folder)
+    personal = bool(skipped) or any(section["personal"] for section in sections)
+    return documents.render(
+        "run.html",
+        name=folder.resolve().name,
+        title=method(config),
+        private=personal and people,
+        withheld=personal and not people,
+        what=[_what_was_trained(config, record["data"]), *_what_followed(sets)],
+        results=[result.sentence for result in main_results(sets)],
+        caveats=_caveats(sets),
+        sets=sections,
+        skipped=skipped if people else [],
+        record=documents.listed(record),
+        config=documents.listed(config),
+    )
+
+
+def _sections(folder: Path, people: bool) -> list[dict[str, Any]]:
+    sections = []
+    for name, entry in read_metrics(folder)["sets"].items():
+        paths = [folder / file for file in entry["files"] if file.endswith(".png")]
+        figures = [path for path in paths if path.exists()]
+        charts = [path for path in figures if documents.shows_nobody(path)]
+        harmless = _NOTES_OF_ATTACKS if _is_audit(entry) else ()
+        notes = {note: names for note, names in entry["notes"].items() if note in harmless}
+        section = {
+            "name": name,
+            "heading": _HEADINGS.get(name, f"Test on {name}"),
+            "flagged": flagged(name, entry["flags"]),
+            "results": [result.sentence for result in main_results([(name, entry)])],
+            "tables": _tables(entry),
+            "settings": documents.anonymous(entry["settings"]),
+            "plots": [documents.plot(path) for path in (figures if people else charts)],
+            "notes": entry["notes"] if people else notes,
+            "personal": figures != charts or notes != entry["notes"],
+        }
+        sections.append(entry | section)
+    return sections
+
+
+def _is_audit(entry: dict[str, Any]) -> bool:
+    return "Audit" in entry["settings"]
+
+
+def _tables(entry: dict[str, Any]) -> list[Table]:
     """A set's `rates`, then its `measures`: plain numbers whose names give their units."""
-    rates = {name: cell(rate) for name, rate in result["rates"].items()}
-    measures = {name: number(value) for name, value in result.get("measures", {}).items()}
+    rates = {name: cell(rate) for name, rate in entry["rates"].items()}
+    measures = {name: number(value) for name, value in entry.get("measures", {}).items()}
     return _grouped(rates) + _grouped(measures)
 
 
@@ -38,69 +158,103 @@ def _grouped(texts: dict[str, str]) -> list[Table]:
     return list(grouped.values())
 
 
-def summary(folder: Path) -> str:
-    parts: list[str] = []
-    defences: dict[str, None] = {}
-    for name, result in read_metrics(folder)["sets"].items():
-        checkpoint = result["checkpoint"]
-        heading = (
-            f"{flagged(name, result['flags'])}: percent [95% interval], "
-            f"{checkpoint['file'] or 'weights'} at step {checkpoint['step']}"
-        )
-        parts += wrapped(heading), *map(fitted, tables(result))
-        notes = result["notes"].items()
-        parts += [wrapped(f"Names {note}: {', '.join(names[:5])}") for note, names in notes]
-        defences |= dict.fromkeys(result.get("defences", []))
-    parts += [wrapped(f"The updates have {each}.") for each in defences]
-    if skipped := read_skipped(folder):
-        parts.append(
-            f"Unreadable training images skipped: {len(skipped)}. {UNREADABLE} names them."
-        )
-    return "\n\n".join([*parts, f"Results are in {folder}.\nOpen report.html there."])
+def method(config: dict[str, Any]) -> str:
+    """The row's name, as far as a run's saved options tell it."""
+    options = config["model"].get("init_args") or {}
+    if "source" in options:
+        return str(options.get("name") or _class_name(options["source"]))
+    if "algorithm" not in options:
+        return _class_name(options.get("protection") or options.get("encoder") or config["model"])
+    algorithm = options["algorithm"] or {"class_path": "AdaptPFL"}
+    without = algorithm.get("init_args", {}).get("without")
+    return f"{_class_name(algorithm)} without {without}" if without else _class_name(algorithm)
 
 
-def _sections(folder: Path, people: bool) -> list[dict[str, Any]]:
-    sections = []
-    for name, result in read_metrics(folder)["sets"].items():
-        drawn = [f for f in result["files"] if f.endswith(".png") and (folder / f).exists()]
-        shown = [file for file in drawn if people or not wording.may_show_people(file)]
-        section = {"name": name, "tables": tables(result), "withheld": len(drawn) - len(shown)}
-        section["heading"] = _HEADINGS.get(name, f"Test on {name}")
-        section["flagged"] = flagged(name, result["flags"])
-        section["plots"] = [pages.plot(folder / file, file, _OWN_PLOT) for file in shown]
-        section["results"] = opening.results([(name, result)])
-        real = "synthetic" not in result["flags"]
-        section["people"] = real and any(map(wording.may_show_people, shown))
-        # A benchmark's notes name people, and an audit's name attacks.
-        notes = result["notes"] if people or name in opening.AUDITS else {}
-        sections.append(result | section | {"notes": notes})
-    return sections
+def _class_name(component: Any) -> str:
+    path = component["class_path"] if isinstance(component, dict) else component
+    return str(path).rpartition(".")[2]
 
 
-def page(run: RunFolder, people: bool = True) -> str:
-    """Without `people`, it has no picture or name of a person."""
-    sections = _sections(run.path, people)
-    steps = {each["checkpoint"]["step"] for each in sections}
-    audits = (
-        part for each in sorted(run.path.glob("audits/*/")) for part in _sections(each, people)
+def _what_was_trained(config: dict[str, Any], data: dict[str, Any] | None) -> str:
+    """`data` describes the training data, and is None where a checkpoint was only scored."""
+    model = config["model"].get("init_args") or {}
+    options = config["data"].get("init_args") or {}
+    if data is None or "source" in model:
+        return f"This run scores {method(config)}, and trains nothing."
+    start = (
+        f"This run trains {method(config)} on a schedule of {config['trainer'].get('max_epochs')}"
     )
-    # An audit of an earlier checkpoint stays in its own folder.
-    sections += [part for part in audits if not steps or part["checkpoint"]["step"] in steps]
-    sections.sort(key=lambda each: each["name"] == "val")
-    config, sets = run.read_config(), [(each["name"], each) for each in sections]
-    return pages.render(
-        "run.html",
-        name=run.path.resolve().name,
-        title=opening.method(config),
-        what=opening.what_was_run(config, run.read_record()["data"], sets),
-        results=opening.results(sets),
-        caveats=opening.caveats(sets),
-        sets=sections,
-        skipped=read_skipped(run.path) if people else [],
-        record=run.record.read_text(encoding="utf-8"),
-        config=run.config.read_text(encoding="utf-8"),
+    source = options.get("train") or options.get("folder") or options.get("layout") or "drawn data"
+    source = Path(source).name or "its data folder"
+    if data.get("clients"):
+        clients = data["clients"].items()
+        sizes = [parts["train"] for name, parts in clients if name != options.get("newcomer")]
+        who = f"the site {options['site']}" if options.get("site") else f"{len(sizes)} clients"
+        return f"{start} rounds, with the {sum(sizes):,} images of {who}, from {source}."
+    if data.get("training"):
+        size = "{images:,} images of {identities:,} people".format_map(data["training"])
+        return f"{start} epochs, with {size} from {source}."
+    return f"{start} epochs."
+
+
+def _what_followed(sets: Sets) -> list[str]:
+    tested = [name for name, entry in sets if name != "val" and not _is_audit(entry)]
+    sentences = [f"It is tested on {', '.join(tested)}."] if tested else []
+    if any(_is_audit(entry) for _, entry in sets):
+        sentences.append("A privacy audit has attacked it.")
+    return sentences + [f"Its updates have {defence}." for defence in _defences(sets)]
+
+
+def _defences(sets: Sets) -> list[str]:
+    return list(dict.fromkeys(text for _, entry in sets for text in entry.get("defences", [])))
+
+
+def main_results(sets: Sets) -> list[Result]:
+    """The first that the registry has a sentence for. Sets take turns, and `val` comes alone."""
+    tested = [(name, entry) for name, entry in sets if name != "val"]
+    by_set = [_results(entry) for _, entry in tested or sets]
+    in_turns = [result for result in chain.from_iterable(zip_longest(*by_set)) if result]
+    return [result for result in chain.from_iterable(by_set) if result in in_turns[:_MOST_RESULTS]]
+
+
+def _results(entry: dict[str, Any]) -> list[Result]:
+    results = []
+    for wanted, sentence in chain.from_iterable(rate.sentences.items() for rate in RATES):
+        for name, rate in entry["rates"].items():
+            source, _, below = name.partition("/")
+            if below == wanted:
+                value = cell(rate).replace(" [", "% [", 1)
+                source = "the validation data" if source == "val" else source
+                results.append(Result(name, rate, sentence.format(value=value, set=source)))
+    return results
+
+
+def _caveats(sets: Sets) -> list[str]:
+    places: dict[str, list[str]] = {}
+    for name, entry in sets:
+        for flag in entry["flags"]:
+            places.setdefault(flag, []).append("the audit" if _is_audit(entry) else name)
+    sentences = []
+    for flag, names in places.items():
+        where = f" This holds for {', '.join(dict.fromkeys(names))}."
+        sentences.append(_caveat(flag) + (where if len(names) < len(sets) else ""))
+    sentences.append(
+        "Brackets hold a 95% interval. It covers the choice of test data, and not the luck "
+        "of training, so compare methods over several seeds."
     )
+    if any("ε" in defence for defence in _defences(sets)):
+        sentences.append(
+            "The ε covers the updates that a real site sends, and not this run's own model or "
+            "rates. A simulation's noise comes from its seed, and is no secret."
+        )
+    if any(_is_audit(entry) for _, entry in sets):
+        sentences.append("An attack that fails is no proof of privacy.")
+    return sentences
 
 
-def write_report(run: RunFolder) -> None:
-    files.write_text(run.path / "report.html", page(run))
+def _caveat(flag: str) -> str:
+    for pattern, sentence in _CAVEATS.items():
+        match = re.fullmatch(pattern, flag)
+        if match:
+            return match.expand(sentence)
+    return f"The rates are flagged: {flag}."

@@ -1,12 +1,14 @@
 """Rates and tables as plain text."""
 
 import textwrap
-from itertools import zip_longest
 from typing import Any
+
+from tabulate import tabulate
 
 Table = list[list[str]]  # the header first
 WIDTH = 100  # of a terminal
 _LABEL = 50  # the most of it that the first column takes
+_GAP = 2  # between columns
 
 
 def cell(rate: dict[str, Any]) -> str:
@@ -24,15 +26,11 @@ def quantity(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
-def from_frame(frame: Any) -> Table:
-    """A pandas DataFrame without its index. A missing value is an empty cell."""
-    cells = frame.astype(object).where(frame.notna(), "").map(str)
-    return [list(frame.columns), *cells.to_numpy().tolist()]
-
-
-def as_text(table: Table) -> str:
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+def as_text(table: Table, widths: list[int] | None = None) -> str:
+    """In aligned columns. A cell wraps at its column's entry of `widths`."""
+    return tabulate(
+        table, tablefmt="plain", stralign="left", disable_numparse=True, maxcolwidths=widths
+    )
 
 
 def wrapped(text: str, indent: str = "") -> str:
@@ -49,20 +47,18 @@ def wrapped(text: str, indent: str = "") -> str:
 
 def fitted(table: Table) -> str:
     """`as_text`, in as many blocks as the terminal needs. Each repeats the first column."""
-    labels, *columns = zip(*table, strict=True)
-    first = min(_LABEL, max(map(len, labels)))
-    room = WIDTH - first - 2
-    blocks: list[list[tuple[str, ...]]] = [[]]
-    for column in columns:
-        if blocks[-1] and sum(max(map(len, each)) + 2 for each in (*blocks[-1], column)) > room + 2:
-            blocks.append([])
-        blocks[-1].append(column)
-
-    def lines(label: str, *cells: str) -> Table:
-        parts = textwrap.wrap(label, first) or [""], *(textwrap.wrap(c, room) for c in cells)
-        return [list(line) for line in zip_longest(*parts, fillvalue="")]
-
-    rows = (
-        [line for row in zip(labels, *each, strict=True) for line in lines(*row)] for each in blocks
+    widths = [max(1, *map(len, column)) for column in zip(*table, strict=True)]
+    widths[0] = min(widths[0], _LABEL)
+    room = WIDTH - widths[0]
+    blocks, used = [[0]], 0
+    for place in range(1, len(widths)):
+        widths[place] = min(widths[place], room - _GAP)
+        if used + _GAP + widths[place] > room:
+            blocks.append([0])
+            used = 0
+        blocks[-1].append(place)
+        used += _GAP + widths[place]
+    return "\n\n".join(
+        as_text([[row[place] for place in block] for row in table], [widths[p] for p in block])
+        for block in blocks
     )
-    return "\n\n".join(map(as_text, rows))

@@ -15,7 +15,6 @@ from bioveil.experiments.tables.table import listings
 from bioveil.metrics.protocols import flagged
 from bioveil.reports import plots
 from bioveil.reports.documents import Document
-from bioveil.reports.text import from_frame
 from bioveil.reports.wording import readable
 
 _MOST_PLOTTED = 40
@@ -70,7 +69,9 @@ def write_ranking(sweep: Sweep, trials: Sequence[Trial], command: str, folder: P
         notes.append(f"Scored on other data than the first, so not comparable or tested: {places}.")
     where = sweep.source.path.name if sweep.source else sweep.scale and f"{sweep.scale} scale"
     document = Document(
-        ", ".join(filter(None, [f"Sweep {sweep.name}", where])), notes, [from_frame(texts)]
+        ", ".join(filter(None, [f"Sweep {sweep.name}", where])),
+        notes,
+        [[list(texts.columns), *texts.fillna("").map(str).to_numpy().tolist()]],
     )
     document.listings = {"command": command, "sweep": sweep.for_wandb()} | listings(jobs.values())
     document.findings = [f"This sweep ranks {len(jobs)} trials by {readable(metric)}."]

@@ -1,0 +1,202 @@
+# The registry of rates. A name such as lfw/own-key/rank1 is a set, any conditions, and a rate.
+#
+#   heading      what tables and reports call it. A placeholder such as {k} stands for any text
+#   better       higher or lower. A condition's replaces its rate's
+#   face, palm   where a table of that kind finds it. Without one, it is no column of such a table:
+#                  pairs, searches, rates   in percent, from the run
+#                  audit                    in percent, from the run's audit
+#                  measures, cost           plain numbers, from the run or from timing its client
+#   definition   its line in docs/glossary.md
+#   sentences    what a run's report says of it, by its name below the set. The first rate in this
+#                file that a run has is its main one
+rates:
+  f1:
+    heading: F1
+    better: higher
+    palm: rates
+    definition: >-
+      F1 is the harmonic mean of precision and recall. It is averaged over a client's known palms,
+      and then over the clients.
+    sentences:
+      f1: On {set}, the clients name known palms with a mean F1 of {value}.
+  precision:
+    better: higher
+    palm: rates
+    definition: This is the share of the images assigned to a known palm that really show it.
+  recall:
+    better: higher
+    palm: rates
+    definition: This is the share of a known palm's images that are assigned to it.
+  accuracy:
+    better: higher
+    face: pairs
+    palm: rates
+    definition: >-
+      For faces, it is the share of pairs that are rightly called one person or two, and guessing
+      gives 50%. For palms, it is the share of test images assigned to the right known palm.
+    sentences:
+      accuracy: On {set}, the accuracy is {value}.
+  eer:
+    heading: EER
+    better: lower
+    face: pairs
+    palm: rates
+    definition: The equal error rate is the error at the threshold where FMR and FNMR are equal.
+    sentences:
+      eer: On {set}, the equal error rate is {value}.
+  rank{k}:
+    heading: rank {k}
+    better: higher
+    face: searches
+    palm: rates
+    definition: >-
+      This is the share of searches that put the right person among the first k. It falls as the
+      gallery grows.
+    sentences:
+      original/rank1: &first A search of {set} ranks the owner first for {value} of the queries.
+      rank1: *first
+      stolen-key/rank1: With protected templates, and keys that give no help, that is {value}.
+  tar@far={far}:
+    heading: TAR at FAR {far}
+    better: higher
+    face: pairs
+    palm: rates
+    definition: >-
+      The true accept rate is the share of pairs of one person that are accepted, when the
+      [threshold](protocols.md) lets through at most the stated share of other pairs.
+    sentences:
+      tar@far=0.0001: At one false accept in 10,000, {value} of {set}'s true pairs are accepted.
+  fnir@fpir={fpir}:
+    heading: FNIR at FPIR {fpir}
+    better: lower
+    face: searches
+    definition: >-
+      The false negative identification rate is the share of enrolled people's searches that fail
+      to return them first and above the threshold. The false positive identification rate is the
+      share of strangers' searches that this threshold lets match someone.
+  same-device eer:
+    heading: same-device EER
+    better: lower
+    palm: rates
+    definition: This is the EER between palms that one device photographed.
+  cross-device eer:
+    heading: cross-device EER
+    better: lower
+    palm: rates
+    definition: This is the EER between palms that different devices photographed.
+    sentences:
+      open-set/cross-device eer: Across devices, unseen palms have an EER of {value}.
+  ods:
+    heading: ODS
+    better: higher
+    definition: This is an edge detector's F1 at one threshold for the whole set.
+    sentences:
+      ods: On {set}, the edges reach an F-score (ODS) of {value}.
+  ois:
+    heading: OIS
+    better: higher
+    definition: This is an edge detector's F1 at the best threshold for each image.
+  linked:
+    heading: Linked
+    better: lower
+    face: audit
+    definition: >-
+      This is the share of victims whom an attack picks out from their upload, given one other
+      photo of every victim. Without an attack's name it is the strongest attack's. Chance is one
+      in the number of victims.
+    sentences:
+      linked: The strongest attack identifies {value} of the victims in {set}.
+      sealed/linked: The transcript of a sealed query identifies {value} of the victims.
+  reconstructed:
+    heading: Reconstruction matched
+    better: lower
+    face: audit
+    palm: audit
+    definition: >-
+      This is the share of victims for whom the best attack makes a picture that the judge matches
+      with another photo of them.
+    sentences:
+      reconstructed: The judge matches the best reconstruction for {value} of the victims.
+  other photo:
+    better: lower
+    face: audit
+    palm: audit
+    definition: This says how often an attack's picture matches another photo of the victim.
+    sentences:
+      mean image/other photo: An attacker who has only the mean image is matched for {value}.
+  same photo:
+    better: lower
+    face: audit
+    palm: audit
+    definition: This says how often an attack's picture matches the photo that was attacked.
+    sentences:
+      PolyProtect, overlap 4, no key/same photo: >-
+        A PolyProtect template at overlap 4 is inverted without its key for {value} of victims.
+  strangers:
+    better: lower
+    face: audit
+    palm: audit
+    definition: >-
+      This says how often an attack's picture matches other people. It is a check on the judge's
+      threshold.
+  upload bytes:
+    heading: Upload (bytes)
+    better: lower
+    face: cost
+    definition: These are the uncompressed bytes that a client sends for one face.
+  client ms:
+    heading: Client (ms)
+    better: lower
+    face: cost
+    definition: These are the milliseconds that a client needs for one face, on one CPU thread.
+  parameters:
+    palm: measures
+    definition: This is the number of weights in one client's model.
+  pretrained parameters:
+    palm: measures
+    definition: This is how many of those weights were trained before the federation began.
+  bytes up a round:
+    palm: measures
+    definition: These are the bytes that all clients send in one round.
+  bytes down a round:
+    palm: measures
+    definition: These are the bytes that all clients receive in one round.
+
+conditions:
+  original:
+    face: searches
+    definition: The search uses unprotected embeddings. In an audit, this line is the true photo.
+  own-key:
+    heading: with the owner's key
+    face: searches
+    definition: >-
+      The probe is protected with its owner's key, so the rate credits the key as well as the face.
+  stolen-key:
+    heading: with a stolen key
+    face: searches
+    definition: >-
+      The probe is protected with each enrolled person's key in turn, so only the face tells people
+      apart. Use this rate to judge a search for an unknown person.
+  wrong-face:
+    heading: owner's key on another face
+    better: lower
+    face: searches
+    definition: >-
+      The owner's key is used with someone else's face. A high rate means that the key alone gets
+      an impostor in.
+  open-set:
+    heading: sampled pairs of unseen palms
+    palm: rates
+    definition: >-
+      The rate is measured on palms that training never saw, with all their mated pairs and a fixed
+      draw of 10,000 others. Without this condition, an EER compares every probe with every
+      reference.
+  left out:
+    palm: rates
+    definition: The rate is that of a device that took no part in training.
+  joined late:
+    palm: rates
+    definition: The rate is that of such a device, once it has adapted the model to its own images.
+  val:
+    heading: validation
+    definition: The validation data chose the checkpoint, so its rates are no benchmark.
