@@ -104,7 +104,9 @@ class Benchmark:
         overlap = overlap._replace(comparable=overlap.comparable and bool(trained_on))
         found = {"images shared with training": self._copies.shared(faces, trained_on)}
         if listed:
-            found["pairs of identical images"] = self._copies.paired(faces, listed.values())
+            found["pairs of identical images"] = self._copies.paired(
+                faces, torch.cat([pairs.images for pairs in listed.values()])
+            )
         elif not isinstance(faces, TemplateFaces):
             found["images identical to another"] = self._copies.repeated(faces)
         for what, images in found.items():

@@ -116,6 +116,7 @@ class FaceDataModule(LightningDataModule):
         train, validation = self._split
         return {
             "fingerprint": self._fingerprint,
+            "content": self._content,
             "synthetic": train.synthetic,
             "training": {"identities": len(train.folders), "images": len(train)},
             "validation": {"identities": len(validation.folders), "images": len(validation)},
@@ -245,6 +246,10 @@ class FaceDataModule(LightningDataModule):
     @cached_property
     def _fingerprint(self) -> str:
         return "-".join(part.fingerprint() for part in self._split)
+
+    @cached_property
+    def _content(self) -> str:
+        return "-".join(part.content_digest() for part in self._split)
 
     @property
     def _trained_on(self) -> tuple[Faces, ...]:

@@ -113,8 +113,8 @@ def _index_folders(root: Path) -> Faces:
     cfp = find(root, "Data/Images")
     loose, people, others = scan_folder(cfp or root)
     # CFP is small, and its people's folders do not show a change in their subfolders.
-    stamp = None if cfp else index_cache.stamp(root / person for person in people)
-    found = index_cache.cached(root, stamp, lambda: _scan(root, cfp, people))
+    watched = [] if cfp else [root / person for person in people]
+    found = index_cache.cached(root, "index", watched, lambda: _scan(root, cfp, people))
     if loose:
         message = f"{len(loose)} images directly in {root} belong to no person and are left out."
         warnings.warn(message, stacklevel=2)

@@ -24,6 +24,9 @@ class DrawnFaces(Faces):
     def image(self, index: int) -> Image.Image:
         return _drawn(*map(int, self.file(index).split("/")))
 
+    def content_digest(self) -> str:
+        return ""
+
     def content(self, index: int) -> bytes:
         return b""
 

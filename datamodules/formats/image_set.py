@@ -10,14 +10,17 @@ from typing import Any, Self, TypedDict
 
 import numpy as np
 import torch
+import xxhash
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from torch import Tensor
 from torch.utils.data import Dataset
 
 from bioveil.datamodules.formats.images import decode, read_content
+from bioveil.datamodules.formats.index_cache import UNREADABLE, file_digests, read_digests
 from bioveil.errors import BioveilError
 
+MOST_DECODED = 20_000  # larger sets are searched for copies by their files' bytes
 _FINGERPRINTED_IMAGES = 256
 _MOST_SKIPPED_IN_A_ROW = 1000
 _NAMES_AT_ONCE = 1024
@@ -96,6 +99,61 @@ class Faces:
             with suppress(BioveilError):  # whoever reads the image skips it, or refuses
                 digest.update(self.content(index))
         return digest.hexdigest()[:16]
+
+    def digests(self) -> NDArray[np.uint64]:
+        """A hash of each image's bytes."""
+        return file_digests(self.root, self.files())
+
+    def content_digest(self) -> str:
+        """A hash of every byte of every image."""
+        return xxhash.xxh3_64_hexdigest(self.digests().astype("<u8").tobytes())
+
+    def pixels(self, index: int) -> bytes:
+        """Equal for identical images, whatever their format."""
+        image = self.image(index)
+        return repr(image.size).encode() + image.tobytes()
+
+
+class Copies:
+    """Finds identical images, which a model matches without recognising anyone.
+
+    Each method returns indices of images. A set is read once for all of them.
+    """
+
+    def __init__(self) -> None:
+        self._digests: dict[tuple[Faces, bool], NDArray[np.uint64]] = {}
+
+    def shared(self, faces: Faces, others: Sequence[Faces]) -> list[int]:
+        """The images that one of `others` has too."""
+        shared = np.zeros(len(faces), bool)
+        for other in others:
+            digests = self._of(faces, other)
+            shared |= np.isin(digests, self._of(other, faces)) & (digests != UNREADABLE)
+        return list(map(int, np.flatnonzero(shared)))
+
+    def paired(self, faces: Faces, pairs: Tensor) -> list[int]:
+        """The second image of each of the pairs (T, 2) that shows one image twice."""
+        first, second = self._of(faces, faces)[pairs.numpy()].T
+        return list(map(int, pairs.numpy()[(first == second) & (first != UNREADABLE), 1]))
+
+    def repeated(self, faces: Faces) -> list[int]:
+        """The images that an earlier one equals."""
+        digests = self._of(faces, faces)
+        later = digests != UNREADABLE
+        later[np.unique(digests, return_index=True)[1]] = False
+        return list(map(int, np.flatnonzero(later)))
+
+    def _of(self, faces: Faces, compared: Faces) -> NDArray[np.uint64]:
+        decoded = max(len(faces), len(compared)) <= MOST_DECODED
+        if (faces, decoded) not in self._digests:
+            self._digests[faces, decoded] = (
+                read_digests(faces.pixels, len(faces)) if decoded else faces.digests()
+            )
+        return self._digests[faces, decoded]
+
+
+def pixel_digest(image: Image.Image) -> int:
+    return xxhash.xxh3_64_intdigest(repr(image.size).encode() + image.tobytes())
 
 
 def packed(files: Iterable[str]) -> NDArray[np.bytes_]:

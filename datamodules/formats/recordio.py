@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from bioveil import files
@@ -36,10 +37,10 @@ class RecordFaces(Faces):
         index = path.with_suffix(".IDX" if path.suffix.isupper() else ".idx")
         if not index.is_file():
             raise BioveilError(f"{path} needs its index, {index}, which does not exist.")
-        stamp = index_cache.stamp([path, index])
-        found = index_cache.cached(path, stamp, lambda: _scan(path, index))
-        self._keys, self._offsets = found["keys"], found["offsets"]
-        classes, labels = np.unique(found["labels"], return_inverse=True)
+        self._sources = path, index
+        arrays = index_cache.cached(path, "index", self._sources, lambda: _scan(path, index))
+        self._keys, self._offsets = arrays["keys"], arrays["offsets"]
+        classes, labels = np.unique(arrays["labels"], return_inverse=True)
         folders = [str(number) for number in classes.tolist()]
         if named := path.with_suffix(_PEOPLE).exists():
             folders = files.read_json(path.with_suffix(_PEOPLE), PEOPLE_FORMAT)["people"]
@@ -53,6 +54,16 @@ class RecordFaces(Faces):
 
     def place(self, index: int) -> str:
         return f"record {self.file(index)} of {self.root}"
+
+    def digests(self) -> NDArray[np.uint64]:
+        part = xxhash.xxh3_64_hexdigest(self._files.tobytes())
+        arrays = index_cache.cached(
+            self.root,
+            part,
+            self._sources,
+            lambda: {"digests": index_cache.read_digests(self.content, len(self))},
+        )
+        return np.asarray(arrays["digests"])
 
     def content(self, index: int) -> bytes:
         offset = self._offsets[np.searchsorted(self._keys, int(self.file(index)))]

@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bioveil.datamodules.formats.image_set import Faces
+from bioveil.datamodules.formats.index_cache import read_digests
 from bioveil.errors import BioveilError
 
 MAX_BYTES = 2 << 30
@@ -83,6 +85,9 @@ class BinFaces(Faces):
 
     def place(self, index: int) -> str:
         return f"image {self.file(index)} of {self.root}"
+
+    def digests(self) -> NDArray[np.uint64]:
+        return read_digests(self.content, len(self))
 
     def content(self, index: int) -> bytes:
         return self._bytes[self._ends[index] : self._ends[index + 1]].tobytes()

@@ -12,7 +12,7 @@ from rapidfuzz import process
 
 from bioveil.datamodules import FaceDataModule, PalmDataModule
 from bioveil.datamodules.face.overlap import find_overlap
-from bioveil.datamodules.formats import copies, index_cache
+from bioveil.datamodules.formats import image_set, index_cache
 from bioveil.errors import BioveilError
 
 TRAINED, OTHERS = ["Heath", "Moor", "Fen", "Marsh", "Glen"], ["Ness", "Tor", "Wold"]
@@ -82,15 +82,16 @@ def test_identical_images_are_flagged_whatever_their_format():
 
 @pytest.mark.filterwarnings("ignore:.*such as")
 def test_a_large_training_set_is_searched_for_copies_once(monkeypatch):
-    monkeypatch.setattr(copies, "MOST_DECODED", 10)
+    monkeypatch.setattr(image_set, "MOST_DECODED", 10)
     monkeypatch.setattr(index_cache, "LEAST_IMAGES", 1)
+    monkeypatch.setattr(index_cache, "_SETTLED_NS", 0)
     write_people(Path("train"), TRAINED)
     write_people(Path("test"), OTHERS)
     shutil.copy("test/Tor/Tor_0001.png", "train/Fen/borrowed.png")
     assert flags(module()) == ("1 images shared with training",)
-    monkeypatch.setattr(copies, "MOST_DECODED", 7)
+    monkeypatch.setattr(image_set, "MOST_DECODED", 7)
     module().evaluation_sets("test")
-    monkeypatch.setattr(copies, "_read_digests", lambda *_: pytest.fail("read again"))
+    monkeypatch.setattr(index_cache, "read_content", lambda *_: pytest.fail("read again"))
     assert flags(module()) == ("1 images shared with training",)
 
 
