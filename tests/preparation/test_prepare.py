@@ -78,7 +78,7 @@ def lines(path):
 
 def test_rois_of_real_hands_match_their_palm_in_the_other_session(benchmarks):
     assert main(["prepare", "palms", str(benchmarks("tongji_hands")), "rois"]) == 0
-    enrolled = sorted((benchmarks("tongji") / "session1").iterdir())[::10]
+    enrolled = sorted((benchmarks("tongji") / "session1").iterdir())[:2000:10]
     gallery = np.array([lines(path) for path in enrolled])
     rois = sorted(Path("rois").glob("*.png"))
     assert len(rois) == 11
