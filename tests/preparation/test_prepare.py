@@ -7,9 +7,10 @@ from fakes import draw_hand, write_image
 from PIL import Image
 from scipy import ndimage
 
+from bioveil import alignment
 from bioveil.cli import main
 from bioveil.datamodules.formats.images import list_folder
-from bioveil.preparation import PalmCutter, warping
+from bioveil.preparation import PalmCutter
 
 
 def spots(roi):
@@ -32,7 +33,7 @@ def test_a_crop_puts_each_point_where_it_is_wanted(turn):
     found = 250 + 260j + turn * (wanted - 32 - 20j)
     x, y = np.meshgrid(np.arange(500), np.arange(500))
     blob = 255 * np.exp(-((abs(x + 1j * y - found[0]) / abs(turn) / 4) ** 2))
-    cut = warping.crop(Image.fromarray(blob.astype(np.uint8)), found, wanted, 64)
+    cut = alignment.crop(Image.fromarray(blob.astype(np.uint8)), found, wanted, 64)
     assert ndimage.center_of_mass(np.asarray(cut)) == pytest.approx((30, 20), abs=0.05)
 
 

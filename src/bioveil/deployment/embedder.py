@@ -10,11 +10,11 @@ from PIL import Image
 from torch import Tensor
 
 from bioveil._progress import progress
+from bioveil.alignment import Acquirer
 from bioveil.datamodules.formats.image_set import square_pixels
 from bioveil.datamodules.formats.images import read_image, upright_rgb
 from bioveil.errors import BioveilError
 from bioveil.preparation import FaceAligner, PalmCutter
-from bioveil.preparation.warping import Acquirer
 from bioveil.recognizers.loader import Model, load_recognizer
 
 Photo = str | Path | Image.Image

@@ -1,6 +1,6 @@
 """From photographs to aligned faces and palm ROIs."""
 
-from bioveil.preparation.faces import FaceAligner
-from bioveil.preparation.palms import PalmCutter
+from bioveil.alignment import FaceAligner
+from bioveil.hands import PalmCutter
 
 __all__ = ["FaceAligner", "PalmCutter"]

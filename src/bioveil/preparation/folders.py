@@ -12,6 +12,7 @@ from PIL import Image, ImageDraw
 
 from bioveil import files
 from bioveil._progress import progress
+from bioveil.alignment import Acquirer, FaceAligner
 from bioveil.datamodules.announcement import announce
 from bioveil.datamodules.formats.images import (
     CONTACT_SHEET,
@@ -23,8 +24,6 @@ from bioveil.datamodules.formats.lists import is_list
 from bioveil.errors import BioveilError
 from bioveil.metrics.protocols import evenly
 from bioveil.preparation.carried_lists import carry
-from bioveil.preparation.faces import FaceAligner
-from bioveil.preparation.warping import Acquirer
 
 PREPARED_FORMAT = 1
 _FAILED = "failed.csv"

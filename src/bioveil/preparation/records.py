@@ -11,12 +11,12 @@ import numpy as np
 
 from bioveil import files
 from bioveil._progress import progress
+from bioveil.alignment import Acquirer
 from bioveil.datamodules.formats import recordio
 from bioveil.datamodules.formats.images import decode, list_folder
 from bioveil.errors import BioveilError
 from bioveil.metrics.protocols import evenly
 from bioveil.preparation import folders
-from bioveil.preparation.warping import Acquirer
 
 BLOCK_FORMAT = 1
 _BLOCK = 20  # people

@@ -10,7 +10,10 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
+from bioveil.errors import BioveilError
 from bioveil.metrics.search import unit_length
+
+_MOST_OFFSET, _DRAWS = 0.02, 200
 
 
 class TemplateProtection(ABC):
@@ -40,3 +43,23 @@ class TemplateProtection(ABC):
         options = (f"{name}={value!r}" for name, value in vars(self).items() if name[0] != "_")
         # Without addresses, so that two processes describe one scheme alike.
         return re.sub(r" at 0x\w+", "", f"{type(self).__name__}({', '.join(options)})")
+
+
+def protect(protection: TemplateProtection, embeddings: Tensor, key: Tensor) -> Tensor:
+    """Unit-length templates, all under one key."""
+    keys = key.expand(len(embeddings), *key.shape)
+    return unit_length(protection.protect(embeddings, keys)).float()
+
+
+def draw_key(protection: TemplateProtection, size: int) -> Tensor:
+    """From the operating system's generator, but none under which all templates look alike.
+
+    A PolyProtect key with a large coefficient on an even power adds one offset to every template.
+    """
+    unrelated = torch.randn(64, size, generator=torch.Generator().manual_seed(0))
+    unrelated = unit_length(torch.cat([unrelated, -unrelated]))
+    for _ in range(_DRAWS):
+        key = protection.draw_keys(1, random.SystemRandom())[0]
+        if protect(protection, unrelated, key).mean(0).square().sum() <= _MOST_OFFSET:
+            return key
+    raise BioveilError(f"Under {protection}, unrelated templates look alike with any key.")

@@ -1,5 +1,6 @@
 """A palm's ROI, placed by the index–middle and ring–little finger valleys."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,10 +8,10 @@ from numpy.typing import NDArray
 from PIL import Image
 from scipy import ndimage
 
-from bioveil.preparation.warping import Points, check_size, crop, enlarged, shrunk
+from bioveil.alignment import CROP_SIDE, Points, check_size, crop, enlarged, shrunk
 
 Mask = NDArray[np.bool_]
-_SEARCH_SIDE = 400
+_SEARCH_SIDE, _SMALLEST_PHOTO = 400, 100
 _NOISE = 8  # grey levels
 # In distances between the two valleys: the ROI's side, and its centre's depth below them.
 _SIDE, _DEPTH = 7 / 6, 0.85
@@ -30,12 +31,23 @@ class PalmCutter:
         """For each RGB photograph its ROI, or the reason that there is none."""
         return [self._cut(photo) for photo in photos]
 
+    def unless_cropped(self, photo: Image.Image) -> Image.Image | str:
+        """An ROI as it is, and any other photo's ROI, or the reason that there is none."""
+        if _is_small_roi(photo):
+            return photo
+        roi = self._cut(photo)
+        could_be_roi = photo.width <= CROP_SIDE or _is_all_skin(photo)
+        return (
+            photo if isinstance(roi, str) and photo.width == photo.height and could_be_roi else roi
+        )
+
     def _cut(self, photo: Image.Image) -> Image.Image | str:
         small = shrunk(photo, _SEARCH_SIDE)
         hand = _hand(np.asarray(small, float))
         if not 0.03 < hand.mean() < 0.9:
             return "no hand stands out from the background"
-        if (valleys := _outer_valleys(hand)) is None:
+        valleys = _outer_valleys(hand)
+        if valleys is None:
             return "three valleys between spread fingers were not found"
         wanted = 0.5 + (np.array([-0.5, 0.5]) - 1j * _DEPTH) / _SIDE + 0.5j
         return crop(
@@ -43,12 +55,34 @@ class PalmCutter:
         )
 
 
+def are_whole_hands(images: Sequence[Image.Image]) -> bool:
+    """Whether spread fingers are found in at least half of a set's few sampled RGB images."""
+    rois = PalmCutter()([image for image in images if not _is_small_roi(image)])
+    whole = sum(isinstance(roi, Image.Image) for roi in rois)
+    return whole > 0 and 2 * whole >= len(images)
+
+
+def _is_small_roi(image: Image.Image) -> bool:
+    small_square = image.width == image.height <= CROP_SIDE
+    return max(image.size) < _SMALLEST_PHOTO or (small_square and _is_all_skin(image))
+
+
+def _is_all_skin(image: Image.Image) -> bool:
+    """Whether its rim has about the colour of its middle. A lamp dims an ROI's rim by up to 0.3."""
+    rgb = np.asarray(image.resize((32, 32), Image.Resampling.BOX), float)
+    rim, middle = _rim_colour(rgb), np.median(rgb[10:22, 10:22], (0, 1))
+    return math.dist(rim, middle) <= 0.32 * max(math.hypot(*rim), math.hypot(*middle))
+
+
+def _rim_colour(rgb: NDArray[np.float64]) -> NDArray[np.float64]:
+    return np.asarray(np.median(np.concatenate([rgb[0], rgb[-1], rgb[:, 0], rgb[:, -1]]), 0))
+
+
 def _hand(rgb: NDArray[np.float64]) -> Mask:
     """The largest region that Otsu's threshold sets apart from the colour of the photo's rim."""
     rgb = ndimage.gaussian_filter(rgb, (1, 1, 0))
-    background = np.median(np.concatenate([rgb[0], rgb[-1], rgb[:, 0], rgb[:, -1]]), 0)
     # The logarithm lifts the fingers, which a lamp aimed at the palm leaves dim.
-    levels = np.log(_NOISE + np.linalg.norm(rgb - background, axis=2))
+    levels = np.log(_NOISE + np.linalg.norm(rgb - _rim_colour(rgb), axis=2))
     counts, edges = np.histogram(levels, 128)
     share, mass = np.cumsum(counts)[:-1] / levels.size, np.cumsum(counts * edges[:-1]) / levels.size
     between = (mass[-1] * share - mass[:-1]) ** 2 / np.maximum(share * (1 - share), 1e-9)

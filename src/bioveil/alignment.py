@@ -1,0 +1,300 @@
+"""Find a face's five landmarks, crop by them, and tell crops from whole photos.
+
+A point is the complex number x + iy, with pixel centres at integers.
+"""
+
+import importlib.util
+import math
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from bioveil.errors import BioveilError
+
+Points = NDArray[np.complex128]
+# The eyes, the nose and the corners of the mouth in insightface's aligned crops.
+FACE_SIDE = 112
+FACE_POINTS = np.array([38.2946, 73.5318, 56.0252, 41.5493, 70.7299]) + 1j * np.array(
+    [51.6963, 51.5014, 71.7366, 92.3655, 92.2041]
+)
+CROP_SIDE = 128  # a square up to this size is a crop, unless it clearly shows something else
+_DETECTION_SIDE = 640
+_SMALLEST_FACE = 20  # pixels, at that size
+_SMALLEST_PHOTO = 48
+# Log-odds of a face. MTCNN also fires on faces that are upside down, but less surely.
+_CERTAIN, _LIKELY, _POSSIBLE = 7.0, 3.0, 1.0
+
+
+class Acquirer(Protocol):
+    """Returns, for each RGB photograph, its crop or the reason that there is none."""
+
+    size: int
+
+    def __call__(self, photos: Sequence[Image.Image]) -> list[Image.Image | str]: ...
+
+
+class Pose(NamedTuple):
+    """How landmarks differ from the template's. Lengths are in pixels of a 112×112 crop."""
+
+    scale: float
+    degrees: float
+    shift: float
+    distortion: float
+
+    @classmethod
+    def of(cls, points: Points) -> "Pose":
+        centred, template = points - points.mean(), FACE_POINTS - FACE_POINTS.mean()
+        turn = np.vdot(template, centred) / np.vdot(template, template)
+        distortion = np.sqrt(np.mean(abs(centred - turn * template) ** 2)) / max(abs(turn), 1e-9)
+        shift = abs(points.mean() - FACE_POINTS.mean())
+        return cls(abs(turn), abs(np.angle(turn, deg=True)), shift, distortion)
+
+
+class Face(NamedTuple):
+    points: Points
+    confidence: float  # log-odds
+
+
+class FaceAligner:
+    """Crops the largest and most central face of a photo, whichever way up it is.
+
+    Args:
+        size: Side of the crops.
+        device: Where MTCNN runs. Default: a GPU if there is one.
+
+    Attributes:
+        first_pixel: What MTCNN's coordinates count from. Release 0.1.0 took it for 0.
+    """
+
+    first_pixel = 1
+
+    def __init__(self, size: int = FACE_SIDE, device: str | None = None) -> None:
+        self.size, self._device = check_size(size), device
+
+    def __call__(self, photos: Sequence[Image.Image]) -> list[Image.Image | str]:
+        """For each RGB photograph its crop, or the reason that there is none."""
+        return [
+            face if isinstance(face, str) else self.crop(photo, face.points)
+            for photo, face in zip(photos, self.find(photos), strict=True)
+        ]
+
+    def crop(self, photo: Image.Image, points: Points) -> Image.Image:
+        """The crop that five landmarks give."""
+        return crop(photo, points, FACE_POINTS * self.size / FACE_SIDE, self.size)
+
+    def unless_cropped(self, photo: Image.Image) -> Image.Image | str:
+        """A crop as it is, and any other photo's crop, or the reason that there is none."""
+        square = photo.width == photo.height
+        if max(photo.size) < _SMALLEST_PHOTO or (square and _is_aligned(photo)):
+            return photo
+        (face,) = self.find([photo])
+        # MTCNN misses some profiles and covered faces, whose crops are no less crops for that.
+        if square and photo.width <= CROP_SIDE and not _lies_elsewhere(face, photo):
+            return photo
+        return face if isinstance(face, str) else self.crop(photo, face.points)
+
+    def find(self, photos: Sequence[Image.Image]) -> list[Face | str]:
+        """Each photo's face, or the reason that there is none."""
+        smalls = [shrunk(photo, _DETECTION_SIDE) for photo in photos]
+        faces: list[Face | str] = []
+        for photo, small, upright in zip(photos, smalls, self._detect(smalls), strict=True):
+            face: Face | str
+            if upright and upright.confidence > _CERTAIN and _is_plausible(upright):
+                face = upright
+            else:
+                face = self._in_any_turn(small, upright)
+            if isinstance(face, Face):
+                face = face._replace(points=enlarged(face.points, small, photo))
+            faces.append(face)
+        return faces
+
+    def _in_any_turn(self, photo: Image.Image, upright: Face | None) -> Face | str:
+        turns = [photo.rotate(90 * quarter, expand=True) for quarter in range(4)]
+        faces = [upright, *self._detect(turns[1:])]
+        if not any(face and face.confidence > _CERTAIN for face in faces):
+            faces = self._with_border(turns, faces)
+        if not any(faces):
+            return "no face was found"
+        candidates = []
+        for quarter, (turned, face) in enumerate(zip(turns, faces, strict=True)):
+            if face and _is_plausible(face):
+                # Wrong landmarks give a crop that looks less like a face than right ones do.
+                (again,) = _glance([crop(turned, face.points, FACE_POINTS, FACE_SIDE)])
+                tilt = Pose.of(face.points).degrees
+                points = (face.points - _centre(turned)) * 1j**quarter + _centre(photo)
+                candidates.append(Face(points, face.confidence + again.confidence / 2 - tilt / 15))
+        candidates.sort(key=lambda face: -face.confidence)
+        if not candidates or candidates[0].confidence < _POSSIBLE:
+            return "the landmarks that were found are not those of a face"
+        best, *others = candidates
+        for other in others:
+            agrees = abs(other.points - best.points).mean() < best.points.std() / 2
+            if not agrees and other.confidence > best.confidence - _POSSIBLE:
+                return "it is unclear which way up the face is"
+        return best
+
+    def _with_border(
+        self, photos: Sequence[Image.Image], faces: Sequence[Face | None]
+    ) -> list[Face | None]:
+        """Look again where none was found, since MTCNN misses a face that fills the frame."""
+        border, faces = max(photos[0].size) // 4, list(faces)
+        missing = [place for place, face in enumerate(faces) if face is None]
+        framed = [ImageOps.expand(photos[place], border) for place in missing]
+        for place, face in zip(missing, self._detect(framed), strict=True):
+            if face:
+                faces[place] = face._replace(points=face.points - border * (1 + 1j))
+        return faces
+
+    def _detect(self, photos: Sequence[Image.Image]) -> list[Face | None]:
+        faces: list[Face | None] = [None] * len(photos)
+        by_size = defaultdict(list)  # a batch has one size
+        for place, photo in enumerate(photos):
+            if min(photo.size) > _SMALLEST_FACE:
+                by_size[photo.size].append(place)
+        for (width, height), places in by_size.items():
+            detected = _mtcnn(self._device).detect([photos[n] for n in places], landmarks=True)
+            for place, boxes, chances, marks in zip(places, *detected, strict=True):
+                if boxes is not None:
+                    left, top, right, bottom = np.asarray(boxes, float).T
+                    offset = np.hypot(left + right - width, top + bottom - height) / 2
+                    best = np.argmax((right - left) * (bottom - top) - 2 * offset**2)
+                    x, y = np.asarray(marks[best], float).T - self.first_pixel
+                    odds = float(chances[best]) / max(1 - float(chances[best]), 1e-7)
+                    faces[place] = Face(x + 1j * y, math.log(odds))
+        return faces
+
+
+def are_whole_photos(images: Sequence[Image.Image]) -> bool:
+    """Whether most of a set's few sampled RGB images show a face that is not cropped.
+
+    It draws no random numbers. Images in which no face is found count as crops.
+    """
+    doubtful = [
+        image
+        for image in images
+        if min(image.size) >= _SMALLEST_PHOTO
+        and not (image.width == image.height and _is_aligned(image))
+    ]
+    if 2 * len(doubtful) <= len(images):
+        return False
+    whole = 0
+    for image, face in zip(doubtful, FaceAligner(device="cpu").find(doubtful), strict=True):
+        oblong = image.width != image.height and max(image.size) > CROP_SIDE
+        whole += _lies_elsewhere(face, image) or (oblong and isinstance(face, Face))
+    return 2 * whole > len(images)
+
+
+def _is_plausible(face: Face) -> bool:
+    """A full profile has a distortion of about 10."""
+    pose = Pose.of(face.points)
+    return pose.degrees < 50 and pose.distortion < 16
+
+
+def _is_aligned(square: Image.Image) -> bool:
+    face, upside_down = _glance([square, square.rotate(180)])
+    pose = Pose.of(face.points)
+    placed = 0.8 < pose.scale < 1.2 and pose.degrees < 20 and pose.shift < 8
+    return placed and face.confidence > max(_LIKELY, upside_down.confidence + _POSSIBLE)
+
+
+def _lies_elsewhere(face: Face | str, image: Image.Image) -> bool:
+    """Whether the face is far from where the image's central square would have it as a crop."""
+    if isinstance(face, str) or face.confidence < _LIKELY:
+        return False
+    points = (face.points - _centre(image)) * FACE_SIDE / min(image.size)
+    pose = Pose.of(points + (FACE_SIDE - 1) / 2 * (1 + 1j))
+    return not (0.7 < pose.scale < 1.5 and pose.degrees < 30 and pose.shift < 22)
+
+
+def _centre(image: Image.Image) -> complex:
+    return complex(image.width - 1, image.height - 1) / 2
+
+
+@cache
+def _mtcnn(device: str | None) -> Any:
+    from facenet_pytorch import MTCNN
+
+    if device is None:
+        with warnings.catch_warnings(action="ignore"):  # of an old driver, which `doctor` explains
+            device = "cuda" if torch.cuda.is_available() else "cpu"
+    with torch.random.fork_rng(devices=[]):  # its layers are drawn before their weights are loaded
+        return MTCNN(min_face_size=_SMALLEST_FACE, device=device).eval()
+
+
+@cache
+def _last_stage() -> dict[str, Tensor]:
+    """The weights of MTCNN's O-Net, without the seconds that importing its package takes."""
+    package = importlib.util.find_spec("facenet_pytorch")
+    assert package is not None
+    weights: dict[str, Tensor] = torch.load(
+        Path(str(package.origin)).with_name("data") / "onet.pt", weights_only=True
+    )
+    return weights
+
+
+def _glance(squares: Sequence[Image.Image]) -> list[Face]:
+    """What O-Net makes of each whole square, with points as in a 112×112 crop."""
+    weights = _last_stage()
+
+    def layer(name: str) -> tuple[Tensor, Tensor]:
+        return weights[f"{name}.weight"], weights[f"{name}.bias"]
+
+    pixels = np.stack([square.resize((48, 48), Image.Resampling.BOX) for square in squares])
+    x = (torch.from_numpy(pixels).permute(0, 3, 1, 2) - 127.5) / 128
+    for n, pool in enumerate((3, 3, 2, None), 1):
+        x = F.prelu(F.conv2d(x, *layer(f"conv{n}")), weights[f"prelu{n}.weight"])
+        if pool:
+            x = F.max_pool2d(x, pool, 2, ceil_mode=True)
+    x = F.linear(x.permute(0, 3, 2, 1).flatten(1), *layer("dense5"))
+    x = F.prelu(x, weights["prelu5.weight"])
+    classes = F.linear(x, *layer("dense6_1")).tolist()
+    marks = FACE_SIDE * F.linear(x, *layer("dense6_3")).double().numpy()
+    return [
+        Face(points[:5] + 1j * points[5:], face - other)
+        for points, (other, face) in zip(marks, classes, strict=True)
+    ]
+
+
+def crop(
+    photo: Image.Image, points: Points, wanted: Points, size: int, smooth: bool = True
+) -> Image.Image:
+    """The square in which the photo's `points` lie closest to `wanted`, by least squares."""
+    a, b = points - points.mean(), wanted - wanted.mean()
+    turn = np.vdot(a, a) / np.vdot(a, b)  # from the crop to the photo
+    # Pillow has pixel centres at halves.
+    origin = points.mean() - turn * (wanted.mean() + 0.5 + 0.5j) + 0.5 + 0.5j
+    factor = int(abs(turn))
+    if smooth and factor > 1:  # sampling alone would alias
+        photo, turn, origin = photo.reduce(factor), turn / factor, origin / factor
+    matrix = turn.real, -turn.imag, origin.real, turn.imag, turn.real, origin.imag
+    return photo.transform((size, size), Image.Transform.AFFINE, matrix, Image.Resampling.BILINEAR)
+
+
+def check_size(size: int) -> int:
+    if not 8 <= size <= 1024:
+        raise BioveilError(f"--size is from 8 to 1024, got {size}.")
+    return size
+
+
+def shrunk(photo: Image.Image, side: int) -> Image.Image:
+    """A copy of at most `side` pixels a side."""
+    small = photo.copy()
+    small.thumbnail((side, side))
+    return small
+
+
+def enlarged(points: Points, small: Image.Image, photo: Image.Image) -> Points:
+    """From `shrunk`'s coordinates to the photo's."""
+    x = (points.real + 0.5) * photo.width / small.width - 0.5
+    y = (points.imag + 0.5) * photo.height / small.height - 0.5
+    return np.asarray(x + 1j * y)
