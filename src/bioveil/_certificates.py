@@ -1,6 +1,13 @@
-"""Files that hold a private key and its certificate."""
+"""The certificates and TLS of every link, for sealed matching and for sites.
 
+A party's NAME.pem holds its key and a certificate that states a role and a name, and no host. The
+other end trusts either that very certificate or the authority that signed it.
+"""
+
+import re
+import ssl
 import uuid
+from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
@@ -15,6 +22,34 @@ from bioveil.errors import BioveilError
 
 Signer = tuple[ec.EllipticCurvePrivateKey, x509.Certificate]
 _DAYS, _AUTHORITY_DAYS = 730, 3650
+
+
+def check_name(name: str, role: str, reserved: Sequence[str]) -> None:
+    """A name becomes a file's name, so it must be plain, and none of `reserved` in any case."""
+    taken = name.lower() in [other.lower() for other in reserved]
+    if taken or not re.fullmatch(r"\w[\w.-]{0,63}", name):
+        raise BioveilError(
+            f"{name!r} cannot name a {role}. Use letters, digits, dots and dashes, and none of "
+            f"{', '.join(reserved)}."
+        )
+
+
+def tls_context(trusted: Path, key: Path | None = None, listening: bool = False) -> ssl.SSLContext:
+    """TLS 1.3 with a peer for whom the certificates in `trusted` vouch, whatever its host.
+
+    `key` is this party's own NAME.pem, if it shows one. An unusable file raises `OSError`.
+    """
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if listening else ssl.PROTOCOL_TLS_CLIENT)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_REQUIRED
+    context.load_verify_locations(trusted)
+    if listening:
+        context.num_tickets = 0
+    if key:
+        context.load_cert_chain(key, password="")
+        require_private(key)
+    return context
 
 
 def require_private(path: Path) -> None:
