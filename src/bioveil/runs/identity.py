@@ -9,31 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from bioveil.upgrade import ADDED
+
 Config = dict[str, Any]
-# Options newer than release 0.1.0. At these defaults they are left out, so old runs are found.
-ADDED = {
-    "model.protection": None,
-    "model.protection_lr": 1e-3,
-    "model.head": "arcface",
-    "data.local_labels": False,
-    "model.private_heads": False,
-    "model.projection": None,
-    "model.optimizer": "sgd",
-    "model.revision": 0,
-    "model.privacy": None,
-    "model.epsilon": None,
-    "model.delta": 1e-5,
-    "model.privacy_clip": 1.0,
-    "model.secure_aggregation": False,
-    "data.site": None,
-    "data.validation_palms": 0,
-    "data.partition": None,
-    "data.sites": 4,
-    "data.alpha": 0.5,
-    "data.misplace": False,
-    "data.newcomer": None,
-    "data.newcomer_images": 32,
-}
 # Options that leave the checkpoints as they are. The data's content is compared by fingerprint.
 _INCIDENTAL = {"root", "benchmarks", "overlap", "num_workers", "eval_batch_size"}
 _INCIDENTAL |= {"groups"}

@@ -1,0 +1,95 @@
+"""A set's saved embeddings, which are identified by the weights and by the set."""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from bioveil import files
+from bioveil.metrics import EvaluationSet, Pairs
+from bioveil.results.records import EMBEDDINGS_FORMAT, Outputs, read_metrics
+
+
+def fingerprint(state: Mapping[str, Any]) -> str:
+    """Of a state dict. Galleries store it, so neither it nor a key's name may change."""
+    digest = hashlib.sha256()
+    for name, tensor in state.items():
+        if isinstance(tensor, Tensor):
+            values = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
+            digest.update(name.encode() + values.numpy().tobytes())
+    return digest.hexdigest()[:32]
+
+
+def write_embeddings(
+    outputs: Outputs, dataset: EvaluationSet, embeddings: Tensor, step: int, weights: str
+) -> None:
+    arrays: dict[str, Any] = {
+        "format": EMBEDDINGS_FORMAT,
+        "step": step,
+        "weights": weights,
+        "fingerprint": dataset.fingerprint,
+        "embeddings": embeddings.cpu().numpy(),
+        "files": np.array(dataset.files, dtype=str),
+        "flags": np.array(dataset.flags, dtype=str),
+    }
+    if dataset.identities is not None:
+        arrays["identities"] = dataset.identities.numpy()
+    if dataset.norms is not None:
+        arrays["norms"] = dataset.norms.numpy()
+    files.write_arrays(outputs.path(f"embeddings/{dataset.name}.npz"), arrays)
+
+
+def find_embeddings(
+    run: Path, dataset: EvaluationSet, step: int, weights: str
+) -> tuple[EvaluationSet, Tensor] | None:
+    """The run's, if they are of these images and weights."""
+    if not (path := run / f"embeddings/{dataset.name}.npz").is_file():
+        return None
+    # Release 0.1.0 named the weights by their step alone, and the set only in metrics.json.
+    saved = {"weights": weights} | read_metrics(run)["sets"].get(dataset.name, {})
+    saved |= files.read_arrays(path, EMBEDDINGS_FORMAT)
+    found = saved["step"], saved["weights"], saved.get("fingerprint"), saved["files"].tolist()
+    wanted = step, weights, dataset.fingerprint, list(dataset.files)
+    if found != wanted:
+        return None
+    return dataset.with_norms(_tensor(saved, "norms")), torch.from_numpy(saved["embeddings"])
+
+
+def read_scored(run: Path, name: str, entry: dict[str, Any]) -> tuple[EvaluationSet, Tensor] | None:
+    """A set without its images, from the files of its `entry` in metrics.json. None if stale."""
+    saved = files.read_arrays(run / f"embeddings/{name}.npz", EMBEDDINGS_FORMAT)
+    if saved["step"] != entry["checkpoint"]["step"] or len(saved["files"]) != entry["images"]:
+        return None
+    names, pairs = saved["files"].tolist(), {}
+    places = {text: place for place, text in enumerate(files.inert(names))}
+    for file in entry["files"]:
+        if file.endswith(".pairs.csv") and (run / file).is_file():
+            lines = pd.read_csv(run / file, dtype={"first": str, "second": str}, na_filter=False)
+            images = lines[["first", "second"]].map(lambda text: places.get(text, 0))
+            parts = images, lines["mated"] == 1, lines["fold"]
+            key = Path(file).name.removesuffix(".pairs.csv")
+            pairs[key] = Pairs(*(torch.tensor(part.to_numpy()) for part in parts))
+    facts = entry["fingerprint"], tuple(entry["flags"]), entry["notes"]
+    dataset = EvaluationSet(name, names, _tensor(saved, "identities"), pairs, *facts)
+    return dataset.with_norms(_tensor(saved, "norms")), torch.from_numpy(saved["embeddings"])
+
+
+def read_validation(run: Path, name: str) -> tuple[Tensor, Tensor] | None:
+    """The validation embeddings and identities, if they are from the same weights as set `name`."""
+    if not (run / "embeddings/val.npz").is_file():
+        return None
+    held, own = (
+        files.read_arrays(run / f"embeddings/{n}.npz", EMBEDDINGS_FORMAT) for n in ("val", name)
+    )
+    if any(held[key] != own[key] for key in {"step", "weights"} & held.keys() & own.keys()):
+        return None
+    return torch.from_numpy(held["embeddings"]), torch.from_numpy(held["identities"])
+
+
+def _tensor(saved: dict[str, Any], name: str) -> Tensor | None:
+    return torch.from_numpy(saved[name]) if name in saved else None

@@ -1,0 +1,76 @@
+"""Bring what an earlier release stored up to date, as it is read."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+# Options newer than release 0.1.0. At these defaults they are left out, so old runs are found.
+ADDED = {
+    "model.protection": None,
+    "model.protection_lr": 1e-3,
+    "model.head": "arcface",
+    "data.local_labels": False,
+    "model.private_heads": False,
+    "model.projection": None,
+    "model.optimizer": "sgd",
+    "model.revision": 0,
+    "model.privacy": None,
+    "model.epsilon": None,
+    "model.delta": 1e-5,
+    "model.privacy_clip": 1.0,
+    "model.secure_aggregation": False,
+    "data.site": None,
+    "data.validation_palms": 0,
+    "data.partition": None,
+    "data.sites": 4,
+    "data.alpha": 0.5,
+    "data.misplace": False,
+    "data.newcomer": None,
+    "data.newcomer_images": 32,
+}
+# Stored names of classes and measures, as they begin, and what they begin with today.
+RENAMED = {
+    "ε stated/": "nominal budget/",
+}
+_CLASS_IN_MODULE = re.compile(r"bioveil\.(\w+)\.([\w.]+)\.([A-Z]\w*)")
+_CHECKPOINT_OPTIONS = "hyper_parameters", "bioveil_class"
+
+
+def upgrade(stored: Any) -> Any:
+    """A config, a checkpoint, a run.json or a metrics.json, as today's code would have written it.
+
+    The file itself is not changed.
+    """
+    if not isinstance(stored, dict):
+        return stored
+    if "state_dict" in stored:
+        return stored | {key: _renamed(stored[key]) for key in _CHECKPOINT_OPTIONS if key in stored}
+    if "later_launches" in stored:
+        finished = stored.get("finished", False)
+        return {"trained": finished, "finished": finished} | stored
+    return _renamed(stored)
+
+
+def _renamed(part: Any) -> Any:
+    if isinstance(part, dict):
+        return {_renamed(key): _renamed(value) for key, value in part.items()}
+    if isinstance(part, list):
+        return [_renamed(value) for value in part]
+    if not isinstance(part, str):
+        return part
+    for old, new in RENAMED.items():
+        if part.startswith(old):
+            return new + part.removeprefix(old)
+    return _exported(part)
+
+
+def _exported(text: str) -> str:
+    """A class whose module has moved goes by the name under which its package exports it."""
+    match = _CLASS_IN_MODULE.fullmatch(text)
+    if match is None:
+        return text
+    package, module, name = match.groups()
+    path = Path(__file__).parent.joinpath(package, *module.split("."))
+    if path.with_suffix(".py").is_file() or (path / "__init__.py").is_file():
+        return text
+    return f"bioveil.{package}.{name}"
