@@ -27,12 +27,16 @@ ADDED = {
     "data.misplace": False,
     "data.newcomer": None,
     "data.newcomer_images": 32,
+    "data.label_column": None,
+    "data.exclude_unmatched": "refuse",
 }
 # Stored names of classes and measures, as they begin, and what they begin with today.
 RENAMED = {
     "ε stated/": "nominal budget/",
 }
 _CLASS_IN_MODULE = re.compile(r"bioveil\.(\w+)\.([\w.]+)\.([A-Z]\w*)")
+# A run stores all of a model's options, where a user's config names a few.
+_OF_A_STORED_FEDERATION = {"algorithm", "batch_norm", "edge_backbone", "participation", "threads"}
 _CHECKPOINT_OPTIONS = "hyper_parameters", "bioveil_class"
 
 
@@ -53,6 +57,8 @@ def upgrade(stored: Any) -> Any:
 
 def _renamed(part: Any) -> Any:
     if isinstance(part, dict):
+        if part.keys() >= _OF_A_STORED_FEDERATION:
+            part = {"projection": None} | part  # release 0.1.0 had none, whatever the algorithm
         return {_renamed(key): _renamed(value) for key, value in part.items()}
     if isinstance(part, list):
         return [_renamed(value) for value in part]

@@ -76,6 +76,7 @@ class Outputs:
 
     def path(self, relative: str) -> Path:
         self.written.append(relative)
+        files.make_folder((self.folder / relative).parent)
         return self.folder / relative
 
     def figure(self, name: str, *, upload: bool) -> Path:
