@@ -168,11 +168,13 @@ def _pairs(
     ]
 
 
-def write_table(folder: Path, frame: pd.DataFrame) -> pd.DataFrame:
+def write_table(folder: Path, frame: pd.DataFrame, keep_accuracy: bool = False) -> pd.DataFrame:
     """table.csv of a DataFrame of rates, under the column names of the packaged tables."""
     lines = cells(frame[frame["resampled"] != ""])
     names = zip(lines["set"], lines["rate"], strict=True)
-    columns = ["/".join(filter(None, name)).removesuffix("/accuracy") for name in names]
+    columns = ["/".join(filter(None, name)) for name in names]
+    if not keep_accuracy:
+        columns = [name.removesuffix("/accuracy") for name in columns]
     return write_cells(folder, lines.assign(column=columns, paper=None))
 
 

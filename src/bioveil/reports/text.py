@@ -26,11 +26,8 @@ def quantity(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
-def as_text(table: Table, widths: list[int] | None = None) -> str:
-    """In aligned columns. A cell wraps at its column's entry of `widths`."""
-    return tabulate(
-        table, tablefmt="plain", stralign="left", disable_numparse=True, maxcolwidths=widths
-    )
+def as_text(table: Table) -> str:
+    return tabulate(table, tablefmt="plain", stralign="left", disable_numparse=True)
 
 
 def wrapped(text: str, indent: str = "") -> str:
@@ -58,7 +55,7 @@ def fitted(table: Table) -> str:
             used = 0
         blocks[-1].append(place)
         used += _GAP + widths[place]
-    return "\n\n".join(
-        as_text([[row[place] for place in block] for row in table], [widths[p] for p in block])
-        for block in blocks
-    )
+    # tabulate's own wrapping fails on a number with commas.
+    cells = [list(map(textwrap.fill, row, widths)) for row in table]
+    parts = ([[row[place] for place in block] for row in cells] for block in blocks)
+    return "\n\n".join(map(as_text, parts))
