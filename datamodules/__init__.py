@@ -1,8 +1,7 @@
 """LightningDataModules, and the data set layouts that they read."""
 
 from bioveil.datamodules.augmentation import FaceAugmentation, PalmAugmentation
-from bioveil.datamodules.edges.datamodule import BSDSDataModule
-from bioveil.datamodules.edges.synthetic import SyntheticEdgeDataModule
+from bioveil.datamodules.edges import BSDSDataModule, SyntheticEdgeDataModule
 from bioveil.datamodules.face.datamodule import FaceDataModule
 from bioveil.datamodules.face.synthetic import SyntheticFaceDataModule
 from bioveil.datamodules.palm.datamodule import PalmDataModule

@@ -1,1 +1,1 @@
-"""The plots that scorers draw."""
+# FORWARD

@@ -12,9 +12,9 @@ from torch import Tensor
 from bioveil import files
 from bioveil.callbacks.scoring.evaluation import Scorer, callbacks_of
 from bioveil.errors import BioveilError
-from bioveil.metrics import Estimate, EvaluationSet, IdentificationRates
+from bioveil.metrics import Estimate, EvaluationSet, roc
 from bioveil.metrics.protocols import flagged, gallery_and_queries
-from bioveil.metrics.search import Searches, cosine_search
+from bioveil.metrics.search import Searches, cosine_search, identification_rates
 from bioveil.protection import PolyProtect, TemplateProtection
 from bioveil.protection.scenarios import ProtectedGallery
 from bioveil.reports import plots
@@ -55,11 +55,11 @@ class Identification(Scorer):
     ) -> None:
         if queries < 1:
             raise BioveilError(f"--identification.queries must be at least 1, got {queries}.")
+        if min(ranks, default=1) < 1:
+            raise BioveilError(f"--identification.ranks are from 1 up, got {ranks}.")
         self.protection = protection or PolyProtect()
         self.queries, self.key_seed = queries, key_seed
-        self._rates = IdentificationRates(
-            sorted({*ranks, *_CMC_RANKS}), fpirs, sync_on_compute=False
-        )
+        self.ranks, self.fpirs = sorted(set(ranks)), roc.check_targets("fpirs", fpirs)
         self._curve_only = {f"rank{rank}" for rank in _CMC_RANKS if rank not in ranks}
 
     def settings(self) -> dict[str, Any]:
@@ -67,8 +67,8 @@ class Identification(Scorer):
             "protection": repr(self.protection),
             "queries": self.queries,
             "key_seed": self.key_seed,
-            "ranks": [rank for rank in self._rates.ranks if f"rank{rank}" not in self._curve_only],
-            "fpirs": self._rates.fpirs,
+            "ranks": self.ranks,
+            "fpirs": self.fpirs,
         }
 
     def enrol(self, dataset: EvaluationSet, embeddings: Tensor) -> Enrolment | None:
@@ -86,7 +86,8 @@ class Identification(Scorer):
     def score(
         self, dataset: EvaluationSet, embeddings: Tensor, outputs: Outputs | None
     ) -> dict[str, Estimate]:
-        if (enrolment := self.enrol(dataset, embeddings)) is None:
+        enrolment = self.enrol(dataset, embeddings)
+        if enrolment is None:
             return {}
         _, searched, mates, gallery, queries, protected = enrolment
         searches = {
@@ -95,12 +96,11 @@ class Identification(Scorer):
             "stolen-key": protected.stolen_key(queries, mates),
             "wrong-face": protected.wrong_face(queries, mates),
         }
-        rates = {}
-        for scenario, found in searches.items():
-            self._rates.reset()
-            self._rates.update(found, mates)
-            # Past torchmetrics' wrapper, which would take seconds to visit every replicate.
-            rates[scenario] = IdentificationRates.compute(self._rates)
+        ranks = sorted({*self.ranks, *_CMC_RANKS})
+        rates = {
+            scenario: identification_rates(results, mates, ranks, self.fpirs)
+            for scenario, results in searches.items()
+        }
         if outputs:
             self._write_searches(outputs, dataset, searched, searches)
             self._write_curves(outputs, dataset, len(gallery), rates)
@@ -158,13 +158,15 @@ class GalleryStudy(Scorer):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        if not (found := callbacks_of(trainer, Identification)):
+        identifications = callbacks_of(trainer, Identification)
+        if not identifications:
             raise BioveilError(f"{type(self).__name__} needs --identification, which is off.")
-        self.identification = found[0]
+        self.identification = identifications[0]
 
     def score(
         self, dataset: EvaluationSet, embeddings: Tensor, outputs: Outputs | None
     ) -> dict[str, Estimate]:
-        if outputs and (enrolment := self.identification.enrol(dataset, embeddings.cpu())):
+        enrolment = self.identification.enrol(dataset, embeddings.cpu())
+        if outputs and enrolment:
             self.study(dataset, enrolment, outputs)
         return {}

@@ -62,16 +62,16 @@ class Retrieval(GalleryStudy):
                     _draw(line, dataset.images(shown, _SIDE), cosines, mate, best)
                     line[0].set_ylabel(scenario)
                     for rank, (row, image) in enumerate(zip(best, shown[2:], strict=True), 1):
-                        found = dataset.files[image], float(cosines[row]), int(row == mate)
-                        records.append((dataset.files[query], scenario, rank, *found))
+                        result = dataset.files[image], float(cosines[row]), int(row == mate)
+                        records.append((dataset.files[query], scenario, rank, *result))
         header = "query", "scenario", "rank", "result", "cosine", "hit"
         files.write_rows(outputs.path(f"scores/{dataset.name}.retrieval.csv"), header, records)
 
 
 def _hardest(enrolment: Enrolment, count: int) -> Tensor:
     """By the mate's rank, and then by its margin over the best other row."""
-    found = cosine_search(enrolment.queries, enrolment.gallery, enrolment.mates)
-    order = np.lexsort((found.mate_score - found.best_other, -found.rank))
+    searches = cosine_search(enrolment.queries, enrolment.gallery, enrolment.mates)
+    order = np.lexsort((searches.mate_score - searches.best_other, -searches.rank))
     _, firsts = np.unique(enrolment.mates.numpy()[order], return_index=True)
     return torch.from_numpy(order[np.sort(firsts)[:count]])
 
@@ -79,11 +79,11 @@ def _hardest(enrolment: Enrolment, count: int) -> Tensor:
 def _scores(enrolment: Enrolment, chosen: Tensor) -> dict[str, Tensor]:
     """Cosines (Q, N) in each scenario."""
     queries, protected = enrolment.queries[chosen], enrolment.protected
-    own = protected.under_own_key(queries, enrolment.mates[chosen])
+    keyed = protected.under_own_key(queries, enrolment.mates[chosen])
     with torch.autocast("cpu", enabled=False):
         return {
             "original": unit_length(queries) @ unit_length(enrolment.gallery).T,
-            "own-key": unit_length(own) @ unit_length(protected.templates).T,
+            "own-key": unit_length(keyed) @ unit_length(protected.templates).T,
             "stolen-key": protected.protection.stolen_key_scores(
                 queries, protected.templates, protected.keys
             ),

@@ -13,7 +13,7 @@ from bioveil import files
 from bioveil.callbacks.scoring.identification import Enrolment, GalleryStudy
 from bioveil.errors import BioveilError
 from bioveil.metrics import EvaluationSet
-from bioveil.metrics.diagnostics.separation import separation
+from bioveil.metrics.measures import separation
 from bioveil.metrics.protocols import flagged
 from bioveil.metrics.search import unit_length
 from bioveil.reports import plots

@@ -1,19 +1,24 @@
-"""1:1 evaluation."""
+"""1:1 evaluation: of a whole set, and of each group at one threshold for all."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
+import torch
+from lightning import LightningModule, Trainer
 from torch import Tensor
 
 from bioveil import files
 from bioveil.callbacks.scoring.evaluation import Scorer
 from bioveil.errors import BioveilError
-from bioveil.metrics import Estimate, EvaluationSet, VerificationRates, templates
-from bioveil.metrics.protocols import Templates, flagged
-from bioveil.metrics.roc import Roc
+from bioveil.metrics import Estimate, EvaluationSet, Pairs, roc, verification
+from bioveil.metrics.protocols import ACROSS, ALL, Templates, evenly, flagged
 from bioveil.reports import plots
+from bioveil.runs.embeddings import read_validation
 from bioveil.runs.records import SCORES_FORMAT, Outputs
+
+_VALIDATION_IMAGES = 1000
 
 
 class Verification(Scorer):
@@ -28,10 +33,10 @@ class Verification(Scorer):
     during_fit = True
 
     def __init__(self, fars: Sequence[float] = (0.01, 0.001)) -> None:
-        self._rates = VerificationRates(fars, sync_on_compute=False)
+        self.fars = roc.check_targets("fars", fars)
 
     def settings(self) -> dict[str, Any]:
-        return {"fars": self._rates.fars}
+        return {"fars": self.fars}
 
     def score(
         self, dataset: EvaluationSet, embeddings: Tensor, outputs: Outputs | None
@@ -43,9 +48,8 @@ class Verification(Scorer):
         for name, pairs in dataset.pairs.items():
             (images, mated, folds), cosines = pairs, pairs.cosines(embeddings)
             identities = None if dataset.identities is None else dataset.identities[images]
-            self._rates.reset()
-            self._rates.update(cosines, mated, folds, identities)
-            estimates |= {f"{name}/{rate}": e for rate, e in self._rates.compute().items()}
+            rates = verification.verification_rates(cosines, mated, folds, identities, self.fars)
+            estimates |= {f"{name}/{rate}": estimate for rate, estimate in rates.items()}
             if outputs:
                 first, second = ([dataset.files[i] for i in side] for side in images.T.tolist())
                 files.write_csv(
@@ -58,7 +62,7 @@ class Verification(Scorer):
                         "cosine": cosines.tolist(),
                     },
                 )
-                far, tar = Roc(cosines, mated).curve()
+                far, tar = roc.Roc(cosines, mated).curve()
                 title = flagged(name, dataset.flags)
                 plots.det(outputs.figure(f"{name}.det", upload=True), title, far[0], tar[0])
         return estimates
@@ -66,10 +70,10 @@ class Verification(Scorer):
     def _score_templates(
         self, dataset: EvaluationSet, listed: Templates, embeddings: Tensor, outputs: Outputs | None
     ) -> dict[str, Estimate]:
-        name, pooled = dataset.name, templates.pool(listed, embeddings, dataset.norms)
-        cosines = templates.pair_cosines(pooled, listed.pairs)
-        curve = templates.TemplateRoc(cosines, listed)
-        fars = curve.measurable(sorted({*templates.FARS, *self._rates.fars}))
+        name, pooled = dataset.name, verification.pool_templates(listed, embeddings, dataset.norms)
+        cosines = verification.template_cosines(pooled, listed.pairs)
+        curve = verification.TemplateRoc(cosines, listed)
+        fars = curve.measurable(sorted({*verification.TEMPLATE_FARS, *self.fars}))
         if not fars:
             raise BioveilError(f"{name} has too few non-mated pairs to show any false accept rate.")
         if outputs:
@@ -79,4 +83,107 @@ class Verification(Scorer):
             path, title = outputs.figure(f"{name}.roc", upload=True), flagged(name, dataset.flags)
             with plots.axes(path, title, "False accept rate", "True accept rate (%)") as plot:
                 plot.semilogx(steps, 100 * curve.tars(steps.tolist())[0], color=plots.COLOURS[1])
-        return {f"{name}/{rate}": each for rate, each in curve.estimates(fars).items()}
+        return {f"{name}/{rate}": estimate for rate, estimate in curve.estimates(fars).items()}
+
+
+class Groups(Scorer):
+    """FMR and FNMR for each of a set's pair lists, as RFW has them, and each of its --data.groups.
+
+    Args:
+        threshold: The least cosine that matches. `val` sets it on the validation people, and
+            `pooled` on the benchmark's own non-mated pairs, of all groups together.
+        fmr: The false-match rate that `val` and `pooled` allow, as a fraction.
+    """
+
+    benchmarks_only = True
+
+    def __init__(self, threshold: float | Literal["val", "pooled"], fmr: float = 0.001) -> None:
+        if threshold not in ("val", "pooled") and not -1 <= float(threshold) <= 1:
+            raise BioveilError(f"--groups.threshold is val, pooled or a cosine, got {threshold}.")
+        self.threshold, (self.fmr,) = threshold, roc.check_targets("FMRs", [fmr])
+        self._run = Path()
+
+    def settings(self) -> dict[str, Any]:
+        return {"threshold": self.threshold, "fmr": self.fmr}
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        self._run = Path(trainer.default_root_dir)
+
+    def check(self, datasets: Sequence[EvaluationSet]) -> None:
+        """Refuse before any training or embedding what `score` could not do."""
+        grouped = [dataset for dataset in datasets if _has_groups(dataset)]
+        if not grouped:
+            raise BioveilError(
+                "--groups needs a benchmark with several pair lists, as RFW has, or a file of "
+                "groups, as in --data.groups.lfw FILE. --groups null turns it off."
+            )
+        if self.threshold == "pooled":
+            for dataset in grouped:
+                non_mated = sum(int((~pairs.mated).sum()) for pairs in dataset.pairs.values())
+                self._check_count(dataset.name, non_mated)
+
+    def score(
+        self, dataset: EvaluationSet, embeddings: Tensor, outputs: Outputs | None
+    ) -> dict[str, Estimate]:
+        if not _has_groups(dataset):
+            return {}
+        pairs = Pairs(*map(torch.cat, zip(*dataset.pairs.values(), strict=True)))
+        people = None if dataset.identities is None else dataset.identities[pairs.images]
+        errors = verification.GroupErrors(
+            pairs.cosines(embeddings.cpu()), pairs.mated, dict(_members(dataset, pairs)), people
+        )
+        if self.threshold == "pooled":
+            self._check_count(dataset.name, int((~pairs.mated).sum()))
+            rule = errors.pooled(self.fmr)
+        elif self.threshold != "val":
+            rule = errors.fixed(float(self.threshold))
+        elif (self._run / f"embeddings/{dataset.name}.npz").exists():
+            rule = errors.fixed(self._from_validation(dataset.name))
+        else:  # `estimate`, which saves nothing and keeps no rate
+            return {}
+        if outputs:
+            outputs.measures |= errors.counts(rule)
+            outputs.measures[f"{dataset.name}/groups/threshold"] = errors.threshold(rule)
+        # The rate's name says how the threshold was set, wherever it is quoted.
+        named = isinstance(self.threshold, str)
+        origin = f"{self.threshold}={self.fmr:g}" if named else f"cosine={self.threshold:g}"
+        return {f"{rate}@{origin}": estimate for rate, estimate in errors.rates(rule).items()}
+
+    def _from_validation(self, name: str) -> float:
+        saved = read_validation(self._run, name)
+        if saved is None:
+            raise BioveilError(
+                f"{self._run} has no validation people embedded by the weights that embedded "
+                f"{name}. Run `bioveil validate` there, or give `bioveil evaluate` --calibrate, "
+                "or choose another --groups.threshold."
+            )
+        embeddings, people = (part[evenly(len(part), _VALIDATION_IMAGES)] for part in saved)
+        cosines = (embeddings.double() @ embeddings.double().T)[(people[:, None] != people).triu()]
+        self._check_count("The validation set", len(cosines))
+        weights = torch.ones(1, len(cosines)).double()
+        return float(verification.threshold_at(cosines, weights, self.fmr))
+
+    def _check_count(self, what: str, non_mated: int) -> None:
+        if not roc.measurable([self.fmr], non_mated):
+            raise BioveilError(
+                f"{what} has {non_mated:,} non-mated pairs, too few to show a false-match rate "
+                f"of {self.fmr:g}. Raise --groups.fmr."
+            )
+
+
+def _has_groups(dataset: EvaluationSet) -> bool:
+    return bool(dataset.groups) or len(dataset.pairs) > 1
+
+
+def _members(dataset: EvaluationSet, pairs: Pairs) -> Iterator[tuple[str, Tensor]]:
+    """Which of the lists' joined `pairs` each row of rates has."""
+    groups = {name: images[pairs.images].all(1) for name, images in dataset.groups.items()}
+    if groups:
+        groups[ACROSS] = ~torch.stack(list(groups.values())).any(0)
+    lengths = torch.tensor([len(listed.mated) for listed in dataset.pairs.values()])
+    for number, protocol in enumerate(dataset.pairs):
+        listed = torch.repeat_interleave(lengths) == number
+        for name, members in ({ALL: listed} | groups).items():
+            if (members & listed).any():
+                yield f"{protocol}/{name}", members & listed

@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property, partial
 from pathlib import Path
@@ -18,17 +17,17 @@ from bioveil.datamodules.announcement import announce
 from bioveil.datamodules.augmentation import PalmAugmentation
 from bioveil.datamodules.formats.copies import Copies
 from bioveil.datamodules.formats.image_set import Faces, square_pixels
-from bioveil.datamodules.formats.images import list_tree, read_content, read_image
+from bioveil.datamodules.formats.images import read_content, read_image
+from bioveil.datamodules.formats.index_cache import content_digest
 from bioveil.datamodules.formats.lists import is_list
-from bioveil.datamodules.formats.paths import find
-from bioveil.datamodules.palm import devices
-from bioveil.datamodules.palm.layouts import Layout, Shot, listed, localised, parse
-from bioveil.datamodules.palm.partitions import Partition, owners
-from bioveil.datamodules.palm.split import Split, of_one_site, open_split, split, with_newcomer
+from bioveil.datamodules.palm import devices, split
+from bioveil.datamodules.palm.layouts import Layout, Shot, census, chosen, localised, read_shots
+from bioveil.datamodules.palm.split import Partition, Split
 from bioveil.datamodules.roots import data_root, locate
 from bioveil.datamodules.unreadable import record_skipped
 from bioveil.errors import BioveilError, require_at_least
 from bioveil.federated.data import Images, Part
+from bioveil.metrics.palms import KNOWN_PALMS, UNSEEN_PALMS, PalmSet
 
 _FINGERPRINTED_IMAGES = 256
 _LARGEST_SIDE = 1024
@@ -53,8 +52,8 @@ class PalmDataModule(LightningDataModule):
         batch_size: Images of one client's training step.
         augmentation: Maps uint8 RGB batches to 0..255, on the training device. Default: none.
         local_labels: Whether one label at two clients means two palms.
-        validation_palms: Unseen palms that choose the round by their EER. With them, the classes
-            train on all their sessions, and only the open-set palms are tested.
+        validation_palms: Unseen palms that choose the round by their EER. Any number but 0 selects
+            the protocol of unseen palms, in which the classes train on all their sessions.
         partition: How one device's palms go to sites: `disjoint`, `unequal` in number, or each
             palm's shots by a `dirichlet` draw. It needs `validation_palms`.
         sites: How many a partition makes. With `simulate`, they are the four devices.
@@ -116,6 +115,7 @@ class PalmDataModule(LightningDataModule):
         self.image_size, self.batch_size = image_size, batch_size
         self.augmentation = PalmAugmentation() if augmentation is None else augmentation
         self.local_labels, self.validation_palms = local_labels, validation_palms
+        self.protocol = UNSEEN_PALMS if validation_palms else KNOWN_PALMS
         self.partition, self.sites, self.alpha, self.misplace = partition, sites, alpha, misplace
         self.newcomer, self.newcomer_images, self.site = newcomer, newcomer_images, site
         self._decoded: dict[tuple[Part, int], Tensor] = {}
@@ -125,10 +125,10 @@ class PalmDataModule(LightningDataModule):
     def set_name(self) -> str:
         """What the figures are named after."""
         path = (self.root / self.folder).resolve()
-        own = re.sub(r"[^\w.-]", "-", path.stem if is_list(path) else path.name).strip(".-")
+        name = re.sub(r"[^\w.-]", "-", path.stem if is_list(path) else path.name).strip(".-")
         if self.layout != "folders" and not is_list(path):
             return self.layout
-        return "palms" if own.casefold() in ("", "val") else own
+        return "palms" if name.casefold() in ("", "val") else name
 
     @property
     def flags(self) -> list[str]:
@@ -162,19 +162,51 @@ class PalmDataModule(LightningDataModule):
         labels = [self._labels[shot.palm] for shot in self._shots(part, client)]
         return torch.tensor(labels, dtype=torch.int64)
 
+    def digests(self, part: Part, client: int) -> list[str]:
+        """One for each image's bytes, whatever its name, by which a site knows it across runs."""
+        return [hashlib.sha256(self._bytes(shot)).hexdigest() for shot in self._shots(part, client)]
+
     def images(self, part: Part, client: int | None) -> Images:
         """A client's images, or with None all clients'. Each is decoded once, and kept."""
-        chosen = range(len(self.client_names) - bool(self.newcomer)) if client is None else [client]
-        pixels = [self._pixels(part, each) for each in chosen]
-        labels = torch.cat([self.labels(part, each) for each in chosen])
+        members = range(len(self.client_names) - bool(self.newcomer))
+        sources = members if client is None else [client]
+        pixels = [self._pixels(part, source) for source in sources]
+        labels = torch.cat([self.labels(part, source) for source in sources])
         joined = pixels[0] if len(pixels) == 1 else torch.cat(pixels)
         return Images(joined, labels, self.batch_size, self.augmentation)
 
+    def evaluation_sets(self, stage: str) -> list[PalmSet]:
+        """The one set that `validate`, `test` or `predict` embeds."""
+        blocks, rows = split.arrange(self._split, self.protocol, stage, self.newcomer)
+
+        def read(places: Sequence[int], side: int) -> Tensor:
+            return self._decode([rows[place] for place in places], side)
+
+        dataset = PalmSet(
+            name="val" if stage == "validate" else self.set_name,
+            files=[shot.file for _, shot in rows],
+            identities=torch.tensor([self._labels[shot.palm] for _, shot in rows]),
+            pairs={},
+            fingerprint=self.fingerprint,
+            content=self.content,
+            flags=tuple(self.flags),
+            images=read,
+            protocol=self.protocol,
+            clients=self.client_names,
+            newcomer=self.newcomer,
+            palm_names=self.palm_names,
+            conditions=self.conditions(),
+            one_camera=self._one_camera,
+            blocks=blocks,
+        )
+        return [dataset]
+
     def describe(self) -> dict[str, Any]:
         """What a run records of its data."""
-        shown = [p for p in get_args(Part) if self.validation_palms or "validation " not in p]
+        shown = [p for p in get_args(Part) if not self.protocol.classifies or " " not in p]
         return {
             "fingerprint": self.fingerprint,
+            **({"content": self.content} if self.content else {}),
             "synthetic": self.synthetic,
             "simulated devices": self.simulate,
             "classes": self.num_classes,
@@ -198,6 +230,12 @@ class PalmDataModule(LightningDataModule):
             digest.update(b"" if self.synthetic else read_content(self._folder / file))
         return digest.hexdigest()[:16]
 
+    @cached_property
+    def content(self) -> str:
+        """A digest of the bytes of every image that is used."""
+        files = self._files_of(get_args(Part))
+        return "" if self.synthetic else content_digest(self._folder, files)
+
     def train_dataloader(self) -> Sequence[int]:
         """One item: Lightning's step is a whole round, in which the clients draw their batches."""
         record_skipped(self.trainer, self._skipped)
@@ -205,29 +243,25 @@ class PalmDataModule(LightningDataModule):
 
     val_dataloader = test_dataloader = predict_dataloader = train_dataloader
 
-    def _read_shots(self) -> list[Shot]:
-        if is_list(source := locate(self.root, "folder", self.folder)):
-            return listed(source)
-        return parse(self.layout, list_tree(self._folder), self._folder)
+    def _read_shots(self) -> tuple[Path, list[Shot]]:
+        return read_shots(locate(self.root, "folder", self.folder), self.layout)
+
+    def _bytes(self, shot: Shot) -> bytes:
+        if self.synthetic:
+            return self._read_image(shot).tobytes()
+        return read_content(self._folder / shot.file)
 
     def _read_image(self, shot: Shot) -> Image.Image:
         return read_image(self._folder / shot.file)
 
-    @cached_property
-    def _folder(self) -> Path:
-        folder = locate(self.root, "folder", self.folder)
-        if is_list(folder):
-            return folder.parent
-        if not folder.is_dir():
-            raise BioveilError(f"--data.folder names {folder}, which is not a folder. Unpack it.")
-        # The whole hands that these sets ship beside their ROIs.
-        rois = {"iitd": "Segmented", "tongji": "ROI"}.get(self.layout)
-        return (find(folder, rois) if rois else None) or folder
+    @property
+    def _one_camera(self) -> bool:
+        return bool(self.partition) and not self.simulate
 
     @cached_property
     def _split(self) -> Split:
-        shots = self._read_shots()
-        shots = self._chosen(every := localised(shots) if self.local_labels else shots)
+        self._folder, every = self._read_shots()
+        shots = chosen(localised(every) if self.local_labels else every, self.clients, self.palms)
         shots = [shot for shot in shots if shot.client == self.site] or shots
         if not self.synthetic:
             self._announce(shots, len(every) - len(shots))
@@ -239,7 +273,7 @@ class PalmDataModule(LightningDataModule):
                 "--data.clients."
             )
         dealt = self._deal(shots)
-        dealt = of_one_site(dealt, self.site) if self.site else dealt
+        dealt = split.of_one_site(dealt, self.site) if self.site else dealt
         # After the deal, so that a damaged training image moves no other into or out of the test.
         for client, parts in dealt.parts.items():
             for part in () if self.synthetic else _TRAINING_PARTS:
@@ -252,41 +286,40 @@ class PalmDataModule(LightningDataModule):
 
     def _deal(self, shots: list[Shot]) -> Split:
         names = list(devices.CLIENTS) if self.simulate else []
-        if not self.validation_palms:
-            return split(shots, names, self.public_palms, self.open_palms)
-        homes = None
+        if self.protocol.classifies:
+            return split.known_split(shots, names, self.public_palms, self.open_palms)
+        owners = None
         if self.partition:
             names = names or [f"site{number + 1}" for number in range(self.sites)]
-            homes = partial(owners, self.partition, sites=self.sites, alpha=self.alpha)
+            owners = partial(split.owners, self.partition, sites=self.sites, alpha=self.alpha)
         withheld = self.public_palms, self.validation_palms, self.open_palms
-        dealt = open_split(shots, names, self.simulate, homes, withheld)
-        return with_newcomer(dealt, self.newcomer, self.newcomer_images) if self.newcomer else dealt
+        dealt = split.unseen_split(shots, names, self._one_camera, owners, withheld)
+        if self.newcomer:
+            return split.with_newcomer(dealt, self.newcomer, self.newcomer_images)
+        return dealt
 
     def _announce(self, shots: list[Shot], left_out: int) -> None:
-        homes = Counter(palm for palm, _ in {(shot.palm, shot.client) for shot in shots})
-        clients, shared = {shot.client for shot in shots}, sum(n > 1 for n in homes.values())
-        remarks = [f"--data.clients and --data.palms leave out {left_out:,} images."] * bool(
-            left_out
-        )
-        if len(clients) > 1:
-            remarks.append(f"The clients share {shared:,} palms.")
-        # The published sets do photograph each palm with every device.
-        if shared and (self.layout == "folders" or is_list(self.root / self.folder)):
-            remarks.append("If each client numbers its own palms, set --data.local_labels true.")
-        counts = {"palms": len(homes), "images": len(shots), "clients": len(clients)}
-        announce(self.root / self.folder, counts, " ".join(remarks))
+        source = self.root / self.folder
+        counts, remarks = census(shots, published=self.layout != "folders" and not is_list(source))
+        if left_out:
+            remarks.append(f"--data.clients and --data.palms leave out {left_out:,} images.")
+        reason = f"--data.validation_palms is {self.validation_palms}"
+        remarks.append(f"The protocol is that of {self.protocol.name}, since {reason}.")
+        announce(source, counts, " ".join(remarks))
 
     @cached_property
     def _copies(self) -> int:
         """How many test images and probes are identical to one that a client trains on."""
         if self.synthetic:
             return 0
-        tested, trained = (
-            list({s.file: 0 for own in self._split.parts.values() for p in parts for s in own[p]})
-            for parts in (_TESTED_PARTS, _TRAINING_PARTS)
-        )
+        tested, trained = self._files_of(_TESTED_PARTS), self._files_of(_TRAINING_PARTS)
         first, second = (Faces.grouped(self._folder, {"": files}) for files in (tested, trained))
         return len(Copies().shared(first, [second]))
+
+    def _files_of(self, parts: Sequence[Part]) -> list[str]:
+        """Of all clients, once each."""
+        shots = [s for held in self._split.parts.values() for part in parts for s in held[part]]
+        return list(dict.fromkeys(shot.file for shot in shots))
 
     def _is_readable(self, shot: Shot) -> bool:
         try:
@@ -300,36 +333,24 @@ class PalmDataModule(LightningDataModule):
     def _labels(self) -> dict[str, int]:
         return {palm: label for label, palm in enumerate(self._split.palms)}
 
-    def _chosen(self, shots: list[Shot]) -> list[Shot]:
-        if self.clients is not None:
-            present = {shot.client.casefold(): shot.client for shot in shots}
-            wanted = {client.casefold() for client in self.clients}
-            if not wanted or wanted - set(present):
-                raise BioveilError(
-                    f"--data.clients names {self.clients}, and the set has "
-                    f"{', '.join(sorted(present.values()))}."
-                )
-            shots = [shot for shot in shots if shot.client.casefold() in wanted]
-        palms = list(dict.fromkeys(shot.palm for shot in shots))
-        if self.palms is not None and self.palms > len(palms):
-            raise BioveilError(f"--data.palms is {self.palms}, and the set has {len(palms)}.")
-        kept = set(palms[: self.palms])
-        return [shot for shot in shots if shot.palm in kept]
-
     def _shots(self, part: Part, client: int) -> list[Shot]:
         return self._split.parts[self.client_names[client]][part]
 
     def _pixels(self, part: Part, client: int) -> Tensor:
         if (part, client) not in self._decoded:
-            shots, side = self._shots(part, client), self.image_size
-            pixels = np.empty((len(shots), 3, side, side), np.uint8)
-            for target, shot in zip(pixels, shots, strict=True):
-                image = self._read_image(shot)
-                name = f"{self._labels[shot.palm]} {shot.session} {shot.number.casefold()}"
-                if self.misplace:
-                    image = devices.misplace(image, ascii(name))
-                if self.simulate:
-                    image = devices.simulate(image, self.client_names[client], ascii(name))
-                target[...] = square_pixels(image, side)
-            self._decoded[part, client] = torch.from_numpy(pixels)
+            taken = [(self.client_names[client], shot) for shot in self._shots(part, client)]
+            self._decoded[part, client] = self._decode(taken, self.image_size)
         return self._decoded[part, client]
+
+    def _decode(self, taken: list[tuple[str, Shot]], side: int) -> Tensor:
+        """Each shot as its client holds it. -> uint8 (B, 3, side, side)."""
+        pixels = np.empty((len(taken), 3, side, side), np.uint8)
+        for target, (client, shot) in zip(pixels, taken, strict=True):
+            image = self._read_image(shot)
+            name = ascii(f"{self._labels[shot.palm]} {shot.session} {shot.number.casefold()}")
+            if self.misplace:
+                image = devices.misplace(image, name)
+            if self.simulate:
+                image = devices.simulate(image, client, name)
+            target[...] = square_pixels(image, side)
+        return torch.from_numpy(pixels)

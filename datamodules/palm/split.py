@@ -3,15 +3,24 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise, product
+from typing import Literal, cast
 
 import numpy as np
 
 from bioveil.datamodules.palm.layouts import Shot
 from bioveil.errors import BioveilError
 from bioveil.federated.data import Part
+from bioveil.metrics.palms import JOINED, ROLES, PalmProtocol
+
+Partition = Literal["disjoint", "unequal", "dirichlet"]
+Holdings = dict[Part, list[Shot]]
+# By palm and client: the shots of the first session, and the later ones.
+Sessions = dict[tuple[str, str], tuple[list[Shot], list[Shot]]]
 
 _NEEDED: dict[Part, int] = {"train": 2, "adaptation": 1, "validation": 1, "test": 2}
 _ADAPTATION = 0.05  # of a client's training images, as in FedAPEN
+_FEWEST_UNSEEN = 2  # palms of a client, without which it has no non-mated pair of its own
 _UNSEEN: tuple[tuple[Part, Part], ...] = (
     ("validation reference", "validation probe"),
     ("reference", "probe"),
@@ -24,90 +33,110 @@ class Split:
 
     palms: list[str]
     known: int
-    parts: dict[str, dict[Part, list[Shot]]]
+    parts: dict[str, Holdings]
 
 
-def split(shots: Sequence[Shot], simulated: Sequence[str], public: int, open_set: int) -> Split:
-    """The last palms are open-set, and those before them public. The rest are the classes.
+def known_split(shots: Sequence[Shot], devices: Sequence[str], public: int, tested: int) -> Split:
+    """The classes train on their first session, and validate and test on the later ones.
 
-    With `simulated` clients, each photograph goes to one of them. Otherwise it keeps its own.
+    With simulated `devices`, each photograph goes to one of them. Otherwise it keeps its client.
     """
-    labels, known = _labels(shots, public, open_set)
-    palms = list(labels)
-    clients = simulated or sorted({shot.client for shot in shots})
-    parts: dict[str, dict[Part, list[Shot]]] = {client: defaultdict(list) for client in clients}
-    for (palm, source), (earlier, later) in _sessions(shots).items():
-        label, receivers = labels[palm], simulated or [source]
-        dealt: dict[Part, Sequence[Shot]] = {"reference": earlier, "probe": later}
-        if label < known:
+    sessions = _sessions(shots)
+    classes, public_palms, unseen = _hold_out(sessions, public, [tested])
+    labels = {palm: label for label, palm in enumerate(classes + public_palms + unseen)}
+    clients = devices or sorted({shot.client for shot in shots})
+    parts: dict[str, Holdings] = {client: defaultdict(list) for client in clients}
+    for (palm, source), (earlier, later) in sessions.items():
+        label, receivers = labels[palm], devices or [source]
+        dealt: Holdings = {"reference": earlier, "probe": later}
+        if label < len(classes):
             train, adaptation = _spare_a_fifth(earlier, len(receivers))
             test, validation = _spare_a_fifth(later, len(receivers))
             dealt = {"train": train, "adaptation": adaptation}
             dealt |= {"test": test, "validation": validation}
-        elif label < known + public:
-            dealt = {"public": [*earlier, *later]}
+        elif label < len(classes) + public:
+            dealt = {"public": earlier + later}
         for part, chosen in dealt.items():
             # Starting further on for each palm spreads both the remainders and the first shots.
             for turn, shot in enumerate(chosen, label):
                 parts[receivers[turn % len(receivers)]][part].append(shot)
-    _check(parts)
-    trained = {shot.palm for own in parts.values() for shot in own["train"]}
-    if untrained := [palm for palm in palms[:known] if palm not in trained]:
+    _require_every_part(parts)
+    trained = {shot.palm for held in parts.values() for shot in held["train"]}
+    untrained = [palm for palm in classes if palm not in trained]
+    if untrained:
         raise BioveilError(
             f"{len(untrained)} palms, such as {untrained[0]}, have no image in the first session, "
             "so they would be tested but never trained on. Remove them, or renumber their sessions."
         )
-    return Split(palms, known, parts)
+    return Split(list(labels), len(classes), parts)
 
 
-def open_split(
+def unseen_split(
     shots: Sequence[Shot],
     sites: Sequence[str],
-    devices: bool,
+    one_camera: bool,
     owners: Callable[[list[int]], list[list[int]]] | None,
     withheld: tuple[int, int, int],
 ) -> Split:
     """The classes train with all their shots, and only unseen palms validate and test.
 
-    `withheld` counts the last palms: the public, the validation and the test ones. Photographs keep
-    their client unless there are `sites`, which may be simulated `devices`. `owners` gives the site
-    of each class's shots from their numbers. Without it, each palm's go round the sites.
+    `withheld` counts the public, the validation and the test palms. Photographs keep their client
+    unless there are `sites` to deal them to. `owners` gives the site of each class's shots from
+    their numbers. Without it, each palm's shots go round the sites.
     """
-    public, validation, tested = withheld
-    labels, known = _labels(shots, public, validation + tested)
-    clients = list(sites) or sorted({shot.client for shot in shots})
-    parts: dict[str, dict[Part, list[Shot]]] = {client: defaultdict(list) for client in clients}
-    groups = _sessions(shots)
-    homes = owners and owners([len(a + b) for a, b in groups.values()][:known])
-    for (palm, source), (earlier, later) in groups.items():
+    sessions = _sessions(shots)
+    classes, public, validation, tested = _hold_out(sessions, withheld[0], withheld[1:])
+    labels = {palm: label for label, palm in enumerate(classes + public + validation + tested)}
+    clients = sites or sorted({shot.client for shot in shots})
+    parts: dict[str, Holdings] = {client: defaultdict(list) for client in clients}
+    sizes = [len(a + b) for (palm, _), (a, b) in sessions.items() if labels[palm] < len(classes)]
+    homes = owners(sizes) if owners else []
+    for (palm, source), (earlier, later) in sessions.items():
         label, receivers = labels[palm], sites or [source]
-        dealt: dict[Part, list[Shot]] = {"train" if label < known else "public": earlier + later}
-        if label >= known + public:
-            dealt = dict(zip(_UNSEEN[label >= len(labels) - tested], (earlier, later), strict=True))
+        dealt: Holdings = {"train" if label < len(classes) else "public": earlier + later}
+        if label >= len(classes) + len(public):
+            reference, probe = _UNSEEN[label >= len(labels) - len(tested)]
+            dealt = {reference: earlier, probe: later}
         for part, chosen in dealt.items():
-            turns = homes[label] if homes and label < known else range(label, label + len(chosen))
+            turns = homes[label] if label < len(homes) else range(label, label + len(chosen))
             for turn, shot in zip(turns, chosen, strict=True):
                 parts[receivers[turn % len(receivers)]][part].append(shot)
     for reference, probe in _UNSEEN:
-        enrolled = {shot.palm for own in parts.values() for shot in own[reference]}
-        everyones = sorted(shot for own in parts.values() for shot in own[probe])
-        for client, own in parts.items():
-            # Sites with one camera, and those with no unseen palms of their own, take them all.
-            if not devices and (sites or len(enrolled & {s.palm for s in own[probe]}) < 2):
-                own[probe] = everyones
-            if len(enrolled & {shot.palm for shot in own[probe]}) < 2:
+        enrolled = {shot.palm for held in parts.values() for shot in held[reference]}
+        everyones = sorted(shot for held in parts.values() for shot in held[probe])
+        for client, held in parts.items():
+            if one_camera:  # the unseen palms then belong to no site
+                held[probe] = everyones
+            if len(enrolled & {shot.palm for shot in held[probe]}) < _FEWEST_UNSEEN:
                 raise BioveilError(
                     f"Client {client} gets a {probe} and a {reference} of fewer than two palms. "
                     "Raise --data.validation_palms and --data.open_palms, or give palms more shots."
                 )
-    for client, own in parts.items():
-        if (count := len(own["train"])) < 3:
+    for client, held in parts.items():
+        count = len(held["train"])
+        if count < 3:
             raise BioveilError(
                 f"Client {client} gets {count} training images, and needs 3. Withhold fewer palms, "
                 "lower --data.sites, or leave the client out with --data.clients."
             )
-        own["adaptation"], own["train"] = _drawn(own["train"], max(1, round(_ADAPTATION * count)))
-    return Split(list(labels), known, parts)
+        adapting = max(1, round(_ADAPTATION * count))
+        held["adaptation"], held["train"] = _drawn(held["train"], adapting)
+    return Split(list(labels), len(classes), parts)
+
+
+def owners(partition: Partition, shots: Sequence[int], sites: int, alpha: float) -> list[list[int]]:
+    """For each palm, the site of each of its `shots`.
+
+    `disjoint` gives each site an equal run of whole palms, and `unequal` runs in the ratio
+    1 : 2 : 3 and so on. `dirichlet` shares each palm's shots by its own draw from Dir(alpha).
+    """
+    if partition == "dirichlet":
+        chance = np.random.default_rng(0)
+        shares = chance.dirichlet([alpha] * sites, len(shots))
+        return [chance.choice(sites, n, p=p).tolist() for n, p in zip(shots, shares, strict=True)]
+    ends = np.cumsum(np.arange(1, sites + 1) if partition == "unequal" else np.ones(sites))
+    middles = (np.arange(len(shots)) + 0.5) * ends[-1] / len(shots)
+    return [[int(site)] * n for site, n in zip(np.searchsorted(ends, middles), shots, strict=True)]
 
 
 def with_newcomer(dealt: Split, client: str, images: int) -> Split:
@@ -117,15 +146,16 @@ def with_newcomer(dealt: Split, client: str, images: int) -> Split:
         raise BioveilError(
             f"--data.newcomer {client} must be one of several clients: {', '.join(parts)}."
         )
-    own = parts.pop(client)
+    held = parts.pop(client)
     enrolled = {shot.palm for others in parts.values() for shot in others["reference"]}
-    if len(enrolled & {shot.palm for shot in own["probe"]}) < 2:
+    if len(enrolled & {shot.palm for shot in held["probe"]}) < _FEWEST_UNSEEN:
         raise BioveilError(
             f"--data.newcomer {client} is tested against the other clients' references, and they "
             "hold fewer than two of its open-set palms. A real site can join late with its own."
         )
-    kept = {"train": _drawn(own["train"], images)[0], "probe": own["probe"]}
-    return Split(dealt.palms, dealt.known, parts | {client: defaultdict(list, kept)})  # type: ignore[arg-type]
+    kept: Holdings = {"train": _drawn(held["train"], images)[0], "probe": held["probe"]}
+    parts[client] = defaultdict(list, kept)
+    return Split(dealt.palms, dealt.known, parts)
 
 
 def of_one_site(dealt: Split, site: str) -> Split:
@@ -135,8 +165,27 @@ def of_one_site(dealt: Split, site: str) -> Split:
             f"The data has the clients {', '.join(dealt.parts)}, and none is {site}. Choose this "
             "site's with --data.clients."
         )
-    own = dealt.parts.get(site) or next(iter(dealt.parts.values()))
-    return Split(dealt.palms, dealt.known, {site: own})
+    held = dealt.parts.get(site) or next(iter(dealt.parts.values()))
+    return Split(dealt.palms, dealt.known, {site: held})
+
+
+def arrange(
+    dealt: Split, protocol: PalmProtocol, stage: str, newcomer: str | None
+) -> tuple[dict[tuple[str, str, str], range], list[tuple[str, Shot]]]:
+    """The `blocks` of a stage's `PalmSet`, and each row's client and shot."""
+    models = {client: client for client in dealt.parts}
+    if newcomer and stage != "validate":
+        models[newcomer + JOINED] = newcomer
+    parts = protocol.parts[stage]
+    blocks = {}
+    rows: list[tuple[str, Shot]] = []
+    for model, client in models.items():
+        for part, source in [*product(parts.own, [client]), *product(parts.everyones, dealt.parts)]:
+            shots = dealt.parts[source][cast(Part, part)]
+            if shots:
+                blocks[model, ROLES[part], source] = range(len(rows), len(rows) + len(shots))
+                rows += [(source, shot) for shot in shots]
+    return blocks, rows
 
 
 def _drawn(shots: list[Shot], count: int) -> tuple[list[Shot], list[Shot]]:
@@ -145,18 +194,61 @@ def _drawn(shots: list[Shot], count: int) -> tuple[list[Shot], list[Shot]]:
     return [shots[i] for i in sorted(chosen)], [s for i, s in enumerate(shots) if i not in chosen]
 
 
-def _labels(shots: Sequence[Shot], public: int, unseen: int) -> tuple[dict[str, int], int]:
-    """Each palm's label, and how many are classes."""
-    palms = dict.fromkeys(shot.palm for shot in shots)
-    if (known := len(palms) - public - unseen) < 2:
+def _hold_out(sessions: Sessions, public: int, unseen: Sequence[int]) -> list[list[str]]:
+    """The classes, the public palms, and a group for each count of `unseen`, each by name.
+
+    The last palms by name are held out, unless that leaves a client short of any group.
+    """
+    palms = list(dict.fromkeys(palm for palm, _ in sessions))
+    counts = [len(palms) - public - sum(unseen), public, *unseen]
+    if counts[0] < 2:
         raise BioveilError(
-            f"The set has {len(palms)} palms: too few for {public} public and {unseen} open-set "
-            "palms, and two to train on. Lower --data.public_palms or --data.open_palms."
+            f"The set has {len(palms)} palms: too few for {public} public and {sum(unseen)} "
+            "open-set palms, and two to train on. Lower --data.public_palms or --data.open_palms."
         )
-    return {palm: label for label, palm in enumerate(palms)}, known
+    groups = [palms[start:end] for start, end in pairwise(accumulate(counts, initial=0))]
+    enrolled = {palm for (palm, _), (earlier, _) in sessions.items() if earlier}
+    scorable: dict[str, list[str]] = {client: [] for _, client in sessions}
+    for (palm, client), (_, later) in sessions.items():
+        if later and palm in enrolled:
+            scorable[client].append(palm)
+    fewest = [0, *(_FEWEST_UNSEEN if count >= _FEWEST_UNSEEN else 0 for count in unseen)]
+    if all(
+        len(set(group).intersection(offered)) >= least
+        for group, least in zip(groups, [1, *fewest], strict=True)
+        for offered in scorable.values()
+    ):
+        return groups
+    left = set(palms)
+    for place in reversed(range(1, len(groups))):
+        taken = _from_every_client(scorable, left, counts[place], fewest[place - 1])
+        groups[place] = [palm for palm in palms if palm in taken]
+        left -= taken
+    return [[palm for palm in palms if palm in left], *groups[1:]]
 
 
-def _sessions(shots: Sequence[Shot]) -> dict[tuple[str, str], tuple[list[Shot], list[Shot]]]:
+def _from_every_client(
+    scorable: dict[str, list[str]], left: set[str], count: int, fewest: int
+) -> set[str]:
+    """The clients' last palms: `fewest` of each, then up to `count` by the clients' sizes."""
+    taken: set[str] = set()
+    while True:
+        given = {client: len(taken.intersection(palms)) for client, palms in scorable.items()}
+        short = [client for client in scorable if given[client] < fewest]
+        if not short and len(taken) >= count:
+            return taken
+        client = min(short or scorable, key=lambda c: (given[c] + 1) / (len(scorable[c]) or 0.1))
+        free = [palm for palm in scorable[client] if palm in left and palm not in taken]
+        if not free:
+            raise BioveilError(
+                f"Client {client} has {len(scorable[client])} palms with both a first and a later "
+                "shot: too few to hold out its own. Give it more, lower --data.validation_palms "
+                "and --data.open_palms, or leave it out with --data.clients."
+            )
+        taken.add(free[-1])
+
+
+def _sessions(shots: Sequence[Shot]) -> Sessions:
     """For each palm and device: the set's first session, and the rest. Or else two halves."""
     sessions = {shot.session for shot in shots}
     if 0 in sessions and len(sessions) > 1:
@@ -180,12 +272,12 @@ def _spare_a_fifth(shots: list[Shot], receivers: int) -> tuple[list[Shot], list[
     return shots[:main], shots[main:]
 
 
-def _check(parts: dict[str, dict[Part, list[Shot]]]) -> None:
-    for client, own in parts.items():
+def _require_every_part(parts: dict[str, Holdings]) -> None:
+    for client, held in parts.items():
         for part, least in _NEEDED.items():
-            if len(own[part]) < least:
+            if len(held[part]) < least:
                 raise BioveilError(
-                    f"Client {client} gets {len(own[part])} {part} images, and needs {least}. "
+                    f"Client {client} gets {len(held[part])} {part} images, and needs {least}. "
                     "Give each palm four shots or more, two in each session, or leave the client "
                     "out with --data.clients."
                 )

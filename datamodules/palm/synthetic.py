@@ -1,12 +1,14 @@
 """Drawn palms for the demo and the tests: no files, no network, no real person."""
 
+from pathlib import Path
+
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
 from torch import nn
 
 from bioveil.datamodules.palm.datamodule import PalmDataModule
 from bioveil.datamodules.palm.layouts import Shot
-from bioveil.datamodules.palm.partitions import Partition
+from bioveil.datamodules.palm.split import Partition
 from bioveil.errors import require_at_least
 
 _SIDE = 64
@@ -91,8 +93,8 @@ class SyntheticPalmDataModule(PalmDataModule):
         require_at_least("--data.", 2, shots=shots)
         self._shape = palms, 2, shots
 
-    def _read_shots(self) -> list[Shot]:
-        return [
+    def _read_shots(self) -> tuple[Path, list[Shot]]:
+        return Path(), [
             Shot(str(palm), "drawn", 1 + session, str(shot), f"{palm}/{1 + session}/{shot}")
             for palm, session, shot in np.ndindex(self._shape)
         ]

@@ -1,8 +1,7 @@
-"""1:1 and 1:N error rates, in percent, with bootstrap intervals."""
+"""Error rates, in percent and with bootstrap intervals, as plain functions of scores."""
 
 from bioveil.metrics.bootstrap import Estimate
-from bioveil.metrics.identification import IdentificationRates
 from bioveil.metrics.protocols import EvaluationSet, Pairs
-from bioveil.metrics.verification import VerificationRates
+from bioveil.metrics.search import IdentificationRates
 
-__all__ = ["Estimate", "EvaluationSet", "IdentificationRates", "Pairs", "VerificationRates"]
+__all__ = ["Estimate", "EvaluationSet", "IdentificationRates", "Pairs"]

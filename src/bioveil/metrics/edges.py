@@ -52,12 +52,12 @@ def match_counts(strength: Tensor, boundaries: Tensor) -> Tensor:
     values, order = strength[candidates].sort(descending=True, stable=True)
     tree = KDTree(candidates.nonzero()[order].numpy())
     matched = np.zeros((len(boundaries), tree.n), bool)
-    for drawn, found in zip(boundaries, matched, strict=True):
+    for drawn, taken in zip(boundaries, matched, strict=True):
         pixels = KDTree(drawn.nonzero().numpy())
         near = tree.sparse_distance_matrix(pixels, radius, output_type="ndarray")
         near = near[np.lexsort((near["v"], near["i"]))]
         starts = np.searchsorted(near["i"], np.arange(tree.n + 1))
-        _match_in_order(starts, np.ascontiguousarray(near["j"]), pixels.n, found)
+        _match_in_order(starts, np.ascontiguousarray(near["j"]), pixels.n, taken)
     counts = [
         [matched[:, :kept].any(0).sum(), kept, matched[:, :kept].sum(), int(boundaries.sum())]
         for kept in (values >= THRESHOLDS[:, None]).sum(1).tolist()

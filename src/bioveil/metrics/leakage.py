@@ -8,23 +8,26 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bioveil.metrics.bootstrap import Estimate, bootstrap
-from bioveil.metrics.diagnostics.resemblance import WINDOW, psnr_and_ssim
+from bioveil.metrics.measures import WINDOW, psnr_and_ssim
 
 _LUMA = torch.tensor([0.299, 0.587, 0.114], dtype=torch.float64)
 _LINKAGE_BINS = 10
 
 
-def fidelity(found: Tensor, originals: Tensor, contrast: bool = False) -> tuple[Tensor, Tensor]:
+def fidelity(guesses: Tensor, originals: Tensor, contrast: bool = False) -> tuple[Tensor, Tensor]:
     """Luma PSNR in dB and SSIM of each RGB image (B, 3, H, W) in 0..255. -> (B,) each.
 
     The attacker is given each original's mean brightness, and if asked its contrast.
     """
-    found, originals = (torch.einsum("bchw,c->bhw", x.double(), _LUMA) for x in (found, originals))
+    guesses = torch.einsum("bchw,c->bhw", guesses.double(), _LUMA)
+    originals = torch.einsum("bchw,c->bhw", originals.double(), _LUMA)
     deviation, mean = torch.std_mean(originals, (1, 2), keepdim=True)
-    own_deviation, own_mean = torch.std_mean(found, (1, 2), keepdim=True)
-    found = (found - own_mean) * (deviation / (own_deviation + 1e-9) if contrast else 1) + mean
-    side = min(found.shape[1:])
-    psnr, ssim = psnr_and_ssim(found[:, None], originals[:, None], min(WINDOW, side - 1 + side % 2))
+    guessed_deviation, guessed_mean = torch.std_mean(guesses, (1, 2), keepdim=True)
+    gain = deviation / (guessed_deviation + 1e-9) if contrast else 1
+    guesses = (guesses - guessed_mean) * gain + mean
+    side = min(guesses.shape[1:])
+    window = min(WINDOW, side - 1 + side % 2)
+    psnr, ssim = psnr_and_ssim(guesses[:, None], originals[:, None], window)
     return psnr[:, 0], ssim[:, 0]
 
 
@@ -48,7 +51,7 @@ def match_rates(same: Tensor, others: Tensor, threshold: float) -> dict[str, Est
     matched = (others > threshold).double()
     strangers = (matched.sum(1) - matched.diagonal()) / (len(matched) - 1)
     hits = {"same photo": same > threshold, "other photo": matched.diagonal()}
-    return {name: share(each) for name, each in (hits | {"strangers": strangers}).items()}
+    return {name: share(hit) for name, hit in (hits | {"strangers": strangers}).items()}
 
 
 def ranked_first(scores: Tensor) -> Tensor:

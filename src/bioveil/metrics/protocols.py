@@ -12,7 +12,7 @@ from torch import Tensor
 from bioveil.errors import BioveilError
 
 UNCHECKED = "overlap with training unchecked"  # a flag
-WITHOUT_NORMS = "pooled without norms"  # likewise
+WITHOUT_NORMS = "pooled without norms"  # a flag
 ALL, ACROSS = "all", "across"  # beside the groups: every pair, and those between two groups
 FOLDS = 10
 PAIRS_OF_A_KIND = 3000
@@ -94,7 +94,7 @@ class EvaluationSet:
             digest.update(name.encode() + b"".join(part.long().numpy().tobytes() for part in pairs))
         for part in self.templates or ():
             digest.update(part.numpy().data)
-        groups = repr({name: own.tolist() for name, own in self.groups.items()}).encode()
+        groups = repr({name: images.tolist() for name, images in self.groups.items()}).encode()
         return {
             "images": len(self.files),
             "identities": None if self.identities is None else len(self.identities.unique()),

@@ -1,9 +1,9 @@
-"""1:N search, reduced block by block to the three numbers a query's rates need.
+"""1:N search, reduced block by block to three numbers for each query, and the rates of those.
 
 Q queries, N gallery rows.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,6 +11,8 @@ from torch import Tensor
 
 from bioveil import _jit
 from bioveil.errors import BioveilError
+from bioveil.metrics import roc
+from bioveil.metrics.bootstrap import Estimate, bootstrap
 
 _SCORES_AT_ONCE = 1 << 25
 _QUERIES_AT_ONCE = 1024  # more gain nothing, and PolyProtect expands each into its powers
@@ -52,10 +54,10 @@ def search(
             1, dtype=torch.promote_types(scores.dtype, torch.float32)
         )
         blocks.append((1 + ahead.long(), mate_score[:, 0], best_other))
-    found = Searches(*(torch.cat(column) for column in zip(*blocks, strict=True)))
-    if not (found.mate_score.isfinite() & found.best_other.isfinite()).all():
+    searches = Searches(*(torch.cat(column) for column in zip(*blocks, strict=True)))
+    if not (searches.mate_score.isfinite() & searches.best_other.isfinite()).all():
         raise BioveilError("Some 1:N scores are not finite: an embedding or template is 0 or NaN.")
-    return found
+    return searches
 
 
 def cosine_search(queries: Tensor, gallery: Tensor, mates: Tensor) -> Searches:
@@ -65,6 +67,46 @@ def cosine_search(queries: Tensor, gallery: Tensor, mates: Tensor) -> Searches:
     return search(
         lambda block: torch.mm(block, gallery.T, out=reused[: len(block)]), queries, mates, rows
     )
+
+
+def identification_rates(
+    searches: Searches,
+    identities: Tensor,
+    ranks: Sequence[int] = (1, 5, 10),
+    fpirs: Sequence[float] = (0.1, 0.01),
+) -> dict[str, Estimate]:
+    """`rank…` at each of `ranks`, and `fnir@fpir=…` where the queries are enough to show it.
+
+    `identities` (Q,) are the queries'. Every query is also a non-mated search, against the gallery
+    without its mate's row. A mated search fails if the mate is not first or is below the threshold.
+    """
+    rank, mate_score, best_other = (column.cpu() for column in searches)
+    fpirs = roc.measurable(fpirs, len(rank))
+    hits = (rank[:, None] <= torch.tensor(ranks)).double()
+    curves = roc.Roc(
+        torch.cat([mate_score.masked_fill(rank > 1, -torch.inf), best_other]),
+        torch.arange(2 * len(rank)) < len(rank),
+    )
+
+    def statistics(weights: Tensor) -> Tensor:
+        rates = [weights @ hits / weights.sum(1, keepdim=True)]
+        if fpirs:
+            fpir, tpir = curves.curve(weights.repeat(1, 2))
+            rates += [1 - roc.tar_at_far(fpir, tpir, target)[:, None] for target in fpirs]
+        return torch.cat(rates, 1)
+
+    names = [*(f"rank{k}" for k in ranks), *(f"fnir@fpir={rate:g}" for rate in fpirs)]
+    return dict(zip(names, bootstrap(statistics, identities.cpu().expand(2, -1).T), strict=True))
+
+
+class IdentificationRates:
+    """What bench/search.py calls in place of `identification_rates`."""
+
+    def update(self, searches: Searches, identities: Tensor) -> None:
+        self._given = searches, identities
+
+    def compute(self) -> dict[str, Estimate]:
+        return identification_rates(*self._given)
 
 
 def _block_size(rows: int) -> int:

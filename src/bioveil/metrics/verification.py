@@ -1,20 +1,25 @@
-"""1:1 rates: ten-fold accuracy by insightface's protocol, EER, and TAR at fixed FAR.
+"""1:1 rates: on lists of pairs, within groups of pairs, and on IJB's templates.
 
-R replicates, T pairs.
+R replicates, T pairs, S rates, N images, M templates, P people, F false accept rates.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
+import torch.nn.functional as F
+from scipy import sparse
 from torch import Tensor
-from torchmetrics import Metric
-from torchmetrics.utilities import dim_zero_cat
 
 from bioveil.errors import BioveilError
 from bioveil.metrics import roc
-from bioveil.metrics.bootstrap import Estimate, bootstrap
+from bioveil.metrics.bootstrap import Estimate, bootstrap, columns, draws, intervals
+from bioveil.metrics.protocols import Templates
 
+Rule = Callable[[Tensor], Tensor]  # the pairs' weights (R, T) -> the least cosine to match (R, 1)
+_KINDS = {"fmr": ("non-mated pairs", "false matches"), "fnmr": ("mated pairs", "false non-matches")}
+TEMPLATE_FARS = 0.1, 0.01, 0.001, 1e-4, 1e-5, 1e-6
+_IMAGES_AT_ONCE, _ROWS_AT_ONCE, _BLOCK = 1 << 12, 512, 1 << 16
 _THRESHOLDS = torch.arange(400, dtype=torch.float64) * 0.01
 _BINS = len(_THRESHOLDS) + 1
 
@@ -46,52 +51,168 @@ class Folds:
         return correct.gather(2, chosen)[..., 0] / total(folds, count, weights)
 
 
-class VerificationRates(Metric):
-    """`accuracy`, `eer` and `tar@far=…`, each an `Estimate`.
+def verification_rates(
+    cosines: Tensor,
+    mated: Tensor,
+    folds: Tensor,
+    people: Tensor | None = None,
+    fars: Sequence[float] = (0.01, 0.001),
+) -> dict[str, Estimate]:
+    """insightface's `accuracy` over folds, `eer`, and `tar@far=…` where the pairs can show it.
 
-    Args:
-        fars: False accept rates, as fractions. One that the pairs are too few for is left out.
+    The first three arguments are (T,). Without `people` (T, 2), the pairs are resampled.
     """
+    if not cosines.isfinite().all():
+        raise BioveilError("Some 1:1 scores are not finite, so no rate can be computed.")
+    if mated.all() or not mated.any() or len(folds.unique()) < 2:
+        raise BioveilError("1:1 rates need mated and non-mated pairs, in two folds or more.")
+    fars = roc.measurable(fars, int((~mated).sum()))
+    curves, binned = roc.Roc(cosines, mated), Folds(cosines, mated, folds)
 
-    full_state_update = False
-    cosines: list[Tensor]
-    trials: list[Tensor]
+    def statistics(weights: Tensor) -> Tensor:
+        far, tar = curves.curve(weights)
+        accuracy = binned.accuracies(weights).nanmean(1)
+        tars = [roc.tar_at_far(far, tar, target) for target in fars]
+        return torch.stack([accuracy, roc.equal_error_rate(far, tar), *tars], 1)
 
-    def __init__(self, fars: Sequence[float] = (0.01, 0.001), **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.fars = roc.check_targets("fars", fars)
-        self.add_state("cosines", [], dist_reduce_fx="cat")
-        self.add_state("trials", [], dist_reduce_fx="cat")
+    estimates = bootstrap(statistics, *_resampled(people, len(mated)))
+    by_fold = binned.accuracies(torch.ones(1, len(mated)).double())
+    estimates[0] = estimates[0]._replace(std=100 * by_fold.std(correction=0).item())
+    names = ["accuracy", "eer", *(f"tar@far={target:g}" for target in fars)]
+    return dict(zip(names, estimates, strict=True))
 
-    def update(
-        self, cosines: Tensor, mated: Tensor, folds: Tensor, identities: Tensor | None = None
+
+def _resampled(people: Tensor | None, pairs: int) -> tuple[Tensor, str]:
+    """The units (T, 2) that the bootstrap draws, and what they are."""
+    if people is None:
+        return torch.arange(pairs).expand(2, -1).T, "pairs"
+    return people, "identities"
+
+
+def threshold_at(non_mated: Tensor, weights: Tensor, fmr: float) -> Tensor:
+    """The lowest that at most the share `fmr` of these cosines reach. -> (R, 1)."""
+    cosines, order = non_mated.sort(descending=True)
+    false = columns(weights, order).cumsum(1)
+    refused = cosines[(false / false[:, -1:] <= fmr).sum(1, keepdim=True)]
+    return refused.nextafter(refused + 1)
+
+
+class GroupErrors:
+    """`members` says which pairs (T,) each group has. Without `people` (T, 2), pairs are drawn."""
+
+    def __init__(
+        self, cosines: Tensor, mated: Tensor, members: dict[str, Tensor], people: Tensor | None
     ) -> None:
-        """Add pairs, each argument (T,). Without `identities` (T, 2), pairs are resampled."""
-        columns = [mated.long()[:, None], folds[:, None]]
-        self.cosines.append(cosines)
-        self.trials.append(torch.cat(columns if identities is None else [*columns, identities], 1))
+        self._cosines, self._mated, self._people = cosines, mated, people
+        self._ones = torch.ones(1, len(mated), dtype=torch.float64)
+        self._trials = {
+            (group, rate): listed & kind
+            for group, listed in members.items()
+            for rate, kind in zip(_KINDS, (~mated, mated), strict=True)
+        }
 
-    def compute(self) -> dict[str, Estimate]:
-        cosines, trials = dim_zero_cat(self.cosines).cpu(), dim_zero_cat(self.trials).cpu()
-        mated, folds, identities = trials[:, 0].bool(), trials[:, 1], trials[:, 2:]
-        if not cosines.isfinite().all():
-            raise BioveilError("Some 1:1 scores are not finite, so no rate can be computed.")
-        if mated.all() or not mated.any() or len(folds.unique()) < 2:
-            raise BioveilError("1:1 rates need mated and non-mated pairs, in two folds or more.")
-        fars = roc.measurable(self.fars, int((~mated).sum()))
-        curves, binned = roc.Roc(cosines, mated), Folds(cosines, mated, folds)
+    def fixed(self, threshold: float) -> Rule:
+        return lambda weights: weights.new_full((len(weights), 1), threshold)
+
+    def pooled(self, fmr: float) -> Rule:
+        """Each replicate sets its own, so that the intervals include the threshold's error."""
+        others = ~self._mated
+        return lambda weights: threshold_at(self._cosines[others], weights[:, others], fmr)
+
+    def threshold(self, rule: Rule) -> float:
+        return float(rule(self._ones))
+
+    def counts(self, rule: Rule) -> dict[str, float]:
+        wrong = self._wrong(rule, self._ones)[0]
+        return {
+            f"{group}/{name}": int(pairs.sum())
+            for (group, rate), listed in self._trials.items()
+            for name, pairs in zip(_KINDS[rate], (listed, listed & wrong), strict=True)
+        }
+
+    def rates(self, rule: Rule) -> dict[str, Estimate]:
+        """`group/fmr` and `group/fnmr`, where the group has pairs of that kind."""
+        trials = {"/".join(key): listed for key, listed in self._trials.items() if listed.any()}
+        members = torch.stack(list(trials.values()), 1).double()
+        units, resampled = _resampled(self._people, len(members))
 
         def statistics(weights: Tensor) -> Tensor:
-            far, tar = curves.curve(weights)
-            accuracy = binned.accuracies(weights).nanmean(1)
-            tars = [roc.tar_at_far(far, tar, target) for target in fars]
-            return torch.stack([accuracy, roc.equal_error_rate(far, tar), *tars], 1)
+            return (weights * self._wrong(rule, weights)) @ members / (weights @ members)
 
-        if identities.numel():
-            estimates = bootstrap(statistics, identities)
-        else:
-            estimates = bootstrap(statistics, torch.arange(len(mated)).expand(2, -1).T, "pairs")
-        by_fold = binned.accuracies(torch.ones(1, len(mated)).double())
-        estimates[0] = estimates[0]._replace(std=100 * by_fold.std(correction=0).item())
-        names = ["accuracy", "eer", *(f"tar@far={target:g}" for target in fars)]
-        return dict(zip(names, estimates, strict=True))
+        # A small group without errors must not borrow the certainty of the whole set.
+        counts = torch.tensor([len(units[listed].unique()) for listed in trials.values()])
+        return dict(zip(trials, bootstrap(statistics, units, resampled, counts), strict=True))
+
+    def _wrong(self, rule: Rule, weights: Tensor) -> Tensor:
+        return (self._cosines >= rule(weights)) != self._mated
+
+
+def pool_templates(templates: Templates, embeddings: Tensor, norms: Tensor | None) -> Tensor:
+    """Unit-length embeddings (N, D), at the `norms` that they had -> unit-length (M, D)."""
+    weights = templates.weights if norms is None else templates.weights * norms
+    sums = torch.zeros(len(templates.people), embeddings.shape[1], dtype=torch.float64)
+    parts = (tensor.split(_IMAGES_AT_ONCE) for tensor in (templates.of_images, weights, embeddings))
+    for rows, weight, part in zip(*parts, strict=True):
+        sums.index_add_(0, rows, weight[:, None] * part)
+    return F.normalize(sums)
+
+
+def template_cosines(pooled: Tensor, pairs: Tensor) -> Tensor:
+    """float32 (T,). Whole rows of products are far cheaper than fetching two vectors a pair."""
+    enrolled, rows = pairs[:, 0].unique(return_inverse=True)
+    cosines = torch.empty(len(pairs))
+    for start in range(0, len(enrolled), _ROWS_AT_ONCE):
+        products = pooled[enrolled[start:][:_ROWS_AT_ONCE]] @ pooled.T
+        here = ((rows >= start) & (rows < start + _ROWS_AT_ONCE)).nonzero()[:, 0]
+        cosines[here] = products[rows[here] - start, pairs[here, 1]].float()
+    return cosines
+
+
+class TemplateRoc:
+    """`roc.tar_at_far` and its bootstrap over people, without a weight for each of R × T pairs.
+
+    A block of sorted non-mated pairs weighs wᵀCw, where C counts its pairs by their two people and
+    w is how often each was drawn. Only the block in which a FAR is reached is read pair by pair.
+    """
+
+    def __init__(self, cosines: Tensor, templates: Templates) -> None:
+        people = templates.people.numpy()[templates.pairs.numpy()]
+        paired = np.zeros(len(templates.people), bool)
+        paired[people] = True
+        self._count, people = int(paired.sum()), (paired.cumsum(dtype=np.int32) - 1)[people]
+        order = np.argsort(-cosines.numpy())
+        mated = templates.mated.numpy()[order]
+        mates, others = order[mated], order[~mated]
+        self._mated, self._owners = cosines.numpy()[mates], people[mates, 0]
+        self._others, self._people = cosines.numpy()[others], people[others]
+
+    def measurable(self, fars: Sequence[float]) -> list[float]:
+        return roc.measurable(fars, len(self._others))
+
+    def tars(self, fars: Sequence[float], times: Tensor | None = None) -> Tensor:
+        """With each person drawn `times` (R, P), or else once. -> (R, F)."""
+        drawn = np.ones((1, self._count)) if times is None else times.numpy()
+        rates = np.full((len(drawn), len(fars)), np.nan)
+        for tars, weights, before in zip(rates, drawn, self._before_blocks(drawn), strict=True):
+            true = np.append(0, weights[self._owners].cumsum())
+            for column, far in enumerate(fars if true[-1] and before[-1] else ()):
+                block = np.count_nonzero(before / before[-1] <= far) - 1
+                first, second = self._people[block * _BLOCK :][:_BLOCK].T
+                false = before[block] + (weights.take(first) * weights.take(second)).cumsum()
+                refused = self._others[block * _BLOCK + np.count_nonzero(false / before[-1] <= far)]
+                tars[column] = true[np.count_nonzero(self._mated > refused)] / true[-1]
+        return torch.from_numpy(rates)
+
+    def estimates(self, fars: Sequence[float]) -> dict[str, Estimate]:
+        drawn = self.tars(fars, torch.cat(list(draws(self._count))))
+        estimates = intervals(self.tars(fars)[0], drawn, self._count)
+        return {f"tar@far={far:g}": rate for far, rate in zip(fars, estimates, strict=True)}
+
+    def _before_blocks(self, drawn: np.ndarray) -> np.ndarray:
+        """The weight of the non-mated pairs before each block, and of all. -> (R, blocks + 1)."""
+        by_person, weights = np.ascontiguousarray(drawn.T), [np.zeros(len(drawn))]
+        for start in range(0, len(self._people), _BLOCK):
+            people = self._people[start:][:_BLOCK].T
+            counts = sparse.csr_array((np.ones(people.shape[1]), people), (self._count,) * 2)
+            weights.append(np.einsum("pr,pr->r", by_person, counts @ by_person))
+        return np.cumsum(weights, 0).T

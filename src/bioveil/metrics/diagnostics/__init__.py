@@ -1,1 +1,1 @@
-"""Numbers that describe features and protocols, and are no error rates."""
+# FORWARD

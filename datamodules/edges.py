@@ -1,4 +1,4 @@
-"""BSDS500's images and their drawn boundaries, to pretrain HED.
+"""Images with drawn boundaries, to pretrain HED: BSDS500, and shapes that stand in for it.
 
 A annotators, H and W height and width.
 """
@@ -12,7 +12,7 @@ import kornia.augmentation as K
 import numpy as np
 import torch
 from lightning import LightningDataModule
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFilter
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
@@ -21,6 +21,7 @@ from bioveil.datamodules.formats.images import read_image, scan_folder, warn_of_
 from bioveil.datamodules.formats.paths import find
 from bioveil.datamodules.roots import data_root, locate
 from bioveil.errors import BioveilError, require_at_least
+from bioveil.metrics import EvaluationSet
 
 _AGREEING = 3
 
@@ -30,6 +31,11 @@ class Drawing(NamedTuple):
 
     image: Tensor
     boundaries: Tensor
+
+
+class _EdgeSet(EvaluationSet):
+    def facts(self) -> dict[str, Any]:
+        return {"images": len(self.files), "fingerprint": self.fingerprint}
 
 
 class _Crops(Dataset[dict[str, Tensor]]):
@@ -77,17 +83,30 @@ class BSDSDataModule(LightningDataModule):
         self.crop_size, self.crops, self.batch_size = crop_size, crops, batch_size
         self._jitter = K.ColorJitter(0.3, 0.3, 0.3, p=0.8)
 
-    def describe(self) -> dict[str, Any]:
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of every pixel and every boundary."""
         digest = hashlib.sha256()
         for drawing in self._drawings["train"] + self._drawings["val"]:
             for tensor in drawing:
                 digest.update(tensor.numpy().tobytes())
+        return digest.hexdigest()[:16]
+
+    def describe(self) -> dict[str, Any]:
+        """What a run records of its data."""
         counts = {part: {"images": len(drawings)} for part, drawings in self._drawings.items()}
-        return {"fingerprint": digest.hexdigest()[:16], "synthetic": self.synthetic, **counts}
+        return {"fingerprint": self.fingerprint, "synthetic": self.synthetic, **counts}
+
+    def evaluation_sets(self, stage: str) -> list[EvaluationSet]:
+        """The validation images, which are all that an edge detector is scored on."""
+        numbers = [str(number) for number in range(len(self._drawings["val"]))]
+        flags = ("synthetic",) if self.synthetic else ()
+        return [_EdgeSet("val", numbers, None, {}, self.fingerprint, flags)]
 
     def train_dataloader(self) -> DataLoader[dict[str, Tensor]]:
         drawings = self._drawings["train"]
-        if self.crop_size > (side := min(min(each.image.shape[1:]) for each in drawings)):
+        side = min(min(drawing.image.shape[1:]) for drawing in drawings)
+        if self.crop_size > side:
             raise BioveilError(
                 f"--data.crop_size {self.crop_size} exceeds an image's side, {side}."
             )
@@ -115,7 +134,7 @@ class BSDSDataModule(LightningDataModule):
     def _read(self, part: str) -> list[Drawing]:
         top = locate(self.root, "folder", self.folder)
         above = "", "data/", "BSDS500/data/", "BSR/BSDS500/data/"
-        images = next(filter(None, (find(top, f"{each}images/{part}") for each in above)), None)
+        images = next(filter(None, (find(top, f"{path}images/{part}") for path in above)), None)
         names, _, others = scan_folder(images) if images else ([], [], [])
         if images is None or not names:
             raise BioveilError(f"{top} has no images in images/{part}, as BSDS500 does.")
@@ -125,7 +144,7 @@ class BSDSDataModule(LightningDataModule):
         for name in names:
             relative = f"groundTruth/{part}/{Path(name).stem}.mat"
             truth = find(images.parents[1], relative) or images.parents[1] / relative
-            drawings.append(as_drawing(read_image(images / name), _read_boundaries(truth), truth))
+            drawings.append(_as_drawing(read_image(images / name), _read_boundaries(truth), truth))
         return drawings
 
 
@@ -133,13 +152,51 @@ def _read_boundaries(path: Path) -> np.ndarray:
     from scipy.io import loadmat
 
     try:
-        return np.stack([each["Boundaries"][0, 0] for each in loadmat(path)["groundTruth"][0]])
+        return np.stack([drawn["Boundaries"][0, 0] for drawn in loadmat(path)["groundTruth"][0]])
     except Exception as error:  # scipy raises many kinds for a damaged file
         raise BioveilError(f"Cannot read BSDS boundaries from {path}: {error!r}.") from error
 
 
-def as_drawing(image: Image.Image, boundaries: np.ndarray, source: object) -> Drawing:
+def _as_drawing(image: Image.Image, boundaries: np.ndarray, source: object) -> Drawing:
     if boundaries.shape[1:] != image.size[::-1]:
         raise BioveilError(f"The boundaries in {source} are not of their image's size.")
     pixels = torch.from_numpy(np.asarray(image).transpose(2, 0, 1).copy())
     return Drawing(pixels, torch.from_numpy(boundaries != 0))
+
+
+class SyntheticEdgeDataModule(BSDSDataModule):
+    """Overlapping shapes of 64×64, whose outlines are known.
+
+    Args:
+        images: Images to train on. A quarter as many validate.
+        crop_size: Side of the training crops.
+        crops: Crops of each image in an epoch.
+        batch_size: Crops of one training step.
+    """
+
+    synthetic = True
+
+    def __init__(
+        self, images: int = 64, crop_size: int = 32, crops: int = 8, batch_size: int = 8
+    ) -> None:
+        super().__init__(crop_size=crop_size, crops=crops, batch_size=batch_size)
+        require_at_least("--data.", 8, images=images)
+        self._numbers = {"train": range(images), "val": range(images, images + images // 4)}
+
+    def _read(self, part: str) -> list[Drawing]:
+        return [_draw_shapes(number) for number in self._numbers[part]]
+
+
+def _draw_shapes(number: int, side: int = 64, shapes: int = 6) -> Drawing:
+    chance = np.random.default_rng([5, number])
+    canvas = Image.new("L", (side, side))
+    for region in range(1, shapes + 1):
+        circle = *chance.uniform(0, side, 2).tolist(), chance.uniform(8, 24)
+        corners, angle = int(chance.integers(3, 12)), chance.uniform(0, 360)
+        ImageDraw.Draw(canvas).regular_polygon(circle, corners, angle, fill=region)
+    regions = np.asarray(canvas)
+    colours = chance.uniform(20, 235, (shapes + 1, 3))[regions]
+    noisy = (colours + chance.normal(0, 8, colours.shape)).clip(0, 255).astype(np.uint8)
+    changes = [np.diff(regions, axis=a, append=regions.take([-1], a)) != 0 for a in (0, 1)]
+    image = Image.fromarray(noisy).filter(ImageFilter.GaussianBlur(0.6))
+    return _as_drawing(image, (changes[0] | changes[1])[None], number)
