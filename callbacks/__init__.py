@@ -10,7 +10,7 @@ from bioveil.callbacks.scoring.palm import PalmEvaluation
 from bioveil.callbacks.scoring.retrieval import Retrieval
 from bioveil.callbacks.scoring.umap import Umap
 from bioveil.callbacks.scoring.verification import Groups, Verification
-from bioveil.runs.records import Outputs
+from bioveil.results.records import Outputs
 
 __all__ = [
     "Channels",

@@ -21,7 +21,7 @@ from bioveil.metrics import Estimate, EvaluationSet
 from bioveil.metrics.measures import WINDOW, resemblance, stretched
 from bioveil.metrics.protocols import evenly, flagged
 from bioveil.reports import plots
-from bioveil.runs.records import Outputs
+from bioveil.results.records import Outputs
 from bioveil.transforms import Encoder, block_dct, dct, lbp
 from bioveil.transforms.dct import BLOCK
 

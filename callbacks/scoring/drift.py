@@ -17,7 +17,7 @@ from bioveil.metrics import Estimate, measures
 from bioveil.metrics.palms import PalmSet
 from bioveil.metrics.protocols import flagged
 from bioveil.reports import plots
-from bioveil.runs.records import EMBEDDINGS_FORMAT, Outputs
+from bioveil.results.records import EMBEDDINGS_FORMAT, Outputs
 
 
 class Drift(ClientsScorer):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from bioveil.callbacks.scoring.evaluation import Evaluation, Scorer
 from bioveil.metrics import Estimate, EvaluationSet, edges
-from bioveil.runs.records import Outputs
+from bioveil.results.records import Outputs
 
 
 class EdgeEvaluation(Evaluation):

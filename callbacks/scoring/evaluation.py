@@ -19,8 +19,8 @@ from bioveil.callbacks.scoring.recording import (
 )
 from bioveil.errors import BioveilError
 from bioveil.metrics import Estimate, EvaluationSet
-from bioveil.runs.embeddings import find_embeddings, fingerprint, write_embeddings
-from bioveil.runs.records import Outputs, read_metrics
+from bioveil.results.embeddings import find_embeddings, fingerprint, write_embeddings
+from bioveil.results.records import Outputs, read_metrics
 
 Kind = TypeVar("Kind", bound=Callback)
 

@@ -18,7 +18,7 @@ from bioveil.metrics.search import Searches, cosine_search, identification_rates
 from bioveil.protection import PolyProtect, TemplateProtection
 from bioveil.protection.scenarios import ProtectedGallery
 from bioveil.reports import plots
-from bioveil.runs.records import Outputs
+from bioveil.results.records import Outputs
 
 _CMC_RANKS = range(1, 51)
 

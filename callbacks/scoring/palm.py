@@ -23,7 +23,7 @@ from bioveil.metrics import Estimate, EvaluationSet
 from bioveil.metrics.bootstrap import over_clients
 from bioveil.metrics.palms import JOINED, ROLES, PalmSet
 from bioveil.metrics.protocols import flagged
-from bioveil.runs.records import EMBEDDINGS_FORMAT, Outputs, read_metrics
+from bioveil.results.records import EMBEDDINGS_FORMAT, Outputs, read_metrics
 
 
 class PalmEvaluation(Evaluation):

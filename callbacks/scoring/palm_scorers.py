@@ -17,7 +17,7 @@ from bioveil.callbacks.scoring.evaluation import Scorer
 from bioveil.metrics import Estimate, EvaluationSet, palms, roc
 from bioveil.metrics.palms import PalmSet
 from bioveil.metrics.protocols import flagged
-from bioveil.runs.records import EMBEDDINGS_FORMAT, Outputs
+from bioveil.results.records import EMBEDDINGS_FORMAT, Outputs
 
 _FARS = 0.01, 0.001, 0.0001
 _CURVE = np.geomspace(1e-4, 1, 81)

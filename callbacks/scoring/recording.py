@@ -12,7 +12,7 @@ from torchmetrics.utilities import dim_zero_cat
 
 from bioveil import files
 from bioveil.metrics import Estimate
-from bioveil.runs.records import Outputs, read_metrics, write_set
+from bioveil.results.records import Outputs, read_metrics, write_set
 
 
 class GatheredEmbeddings(Metric):

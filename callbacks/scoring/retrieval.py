@@ -17,7 +17,7 @@ from bioveil.metrics import EvaluationSet
 from bioveil.metrics.protocols import flagged
 from bioveil.metrics.search import cosine_search, unit_length
 from bioveil.reports import plots
-from bioveil.runs.records import Outputs
+from bioveil.results.records import Outputs
 
 MAX_QUERIES = 20
 _TOP, _SIDE = 5, 112

@@ -17,7 +17,7 @@ from bioveil.metrics.measures import separation
 from bioveil.metrics.protocols import flagged
 from bioveil.metrics.search import unit_length
 from bioveil.reports import plots
-from bioveil.runs.records import Outputs
+from bioveil.results.records import Outputs
 
 MAX_IDENTITIES = 20_000
 _MARKED = list(zip(("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00"), "osD^v", strict=True))

@@ -15,8 +15,8 @@ from bioveil.errors import BioveilError
 from bioveil.metrics import Estimate, EvaluationSet, Pairs, roc, verification
 from bioveil.metrics.protocols import ACROSS, ALL, Templates, evenly, flagged
 from bioveil.reports import plots
-from bioveil.runs.embeddings import read_validation
-from bioveil.runs.records import SCORES_FORMAT, Outputs
+from bioveil.results.embeddings import read_validation
+from bioveil.results.records import SCORES_FORMAT, Outputs
 
 _VALIDATION_IMAGES = 1000
 

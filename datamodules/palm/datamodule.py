@@ -20,8 +20,8 @@ from bioveil.datamodules.formats.image_set import Faces, square_pixels
 from bioveil.datamodules.formats.images import read_content, read_image
 from bioveil.datamodules.formats.index_cache import content_digest
 from bioveil.datamodules.formats.lists import is_list
-from bioveil.datamodules.palm import devices, split
-from bioveil.datamodules.palm.layouts import Layout, Shot, census, chosen, localised, read_shots
+from bioveil.datamodules.palm import devices, layouts, split
+from bioveil.datamodules.palm.layouts import Layout, Shot
 from bioveil.datamodules.palm.split import Partition, Split
 from bioveil.datamodules.roots import data_root, locate
 from bioveil.datamodules.unreadable import record_skipped
@@ -159,7 +159,7 @@ class PalmDataModule(LightningDataModule):
         return [shot.file for shot in self._shots(part, client)]
 
     def labels(self, part: Part, client: int) -> Tensor:
-        labels = [self._labels[shot.palm] for shot in self._shots(part, client)]
+        labels = [self._split.labels[shot.palm] for shot in self._shots(part, client)]
         return torch.tensor(labels, dtype=torch.int64)
 
     def digests(self, part: Part, client: int) -> list[str]:
@@ -185,7 +185,7 @@ class PalmDataModule(LightningDataModule):
         dataset = PalmSet(
             name="val" if stage == "validate" else self.set_name,
             files=[shot.file for _, shot in rows],
-            identities=torch.tensor([self._labels[shot.palm] for _, shot in rows]),
+            identities=torch.tensor([self._split.labels[shot.palm] for _, shot in rows]),
             pairs={},
             fingerprint=self.fingerprint,
             content=self.content,
@@ -203,7 +203,7 @@ class PalmDataModule(LightningDataModule):
 
     def describe(self) -> dict[str, Any]:
         """What a run records of its data."""
-        shown = [p for p in get_args(Part) if not self.protocol.classifies or " " not in p]
+        shown = [part for part in get_args(Part) if " " not in part or not self.protocol.classifies]
         return {
             "fingerprint": self.fingerprint,
             **({"content": self.content} if self.content else {}),
@@ -219,12 +219,7 @@ class PalmDataModule(LightningDataModule):
     @cached_property
     def fingerprint(self) -> str:
         """A hash of every file's name, palm, client and part, and of up to 256 files' bytes."""
-        dealt = [
-            (shot.file, self._labels[shot.palm], client, part)
-            for client, parts in self._split.parts.items()
-            for part in get_args(Part)
-            for shot in parts[part]
-        ]
+        dealt = self._split.listing()
         digest = hashlib.sha256(ascii(dealt).encode() + b"misplaced" * self.misplace)
         for file, *_ in dealt[:: -(-len(dealt) // _FINGERPRINTED_IMAGES)]:
             digest.update(b"" if self.synthetic else read_content(self._folder / file))
@@ -233,7 +228,7 @@ class PalmDataModule(LightningDataModule):
     @cached_property
     def content(self) -> str:
         """A digest of the bytes of every image that is used."""
-        files = self._files_of(get_args(Part))
+        files = self._split.files(get_args(Part))
         return "" if self.synthetic else content_digest(self._folder, files)
 
     def train_dataloader(self) -> Sequence[int]:
@@ -244,7 +239,7 @@ class PalmDataModule(LightningDataModule):
     val_dataloader = test_dataloader = predict_dataloader = train_dataloader
 
     def _read_shots(self) -> tuple[Path, list[Shot]]:
-        return read_shots(locate(self.root, "folder", self.folder), self.layout)
+        return layouts.read_shots(locate(self.root, "folder", self.folder), self.layout)
 
     def _bytes(self, shot: Shot) -> bytes:
         if self.synthetic:
@@ -261,10 +256,12 @@ class PalmDataModule(LightningDataModule):
     @cached_property
     def _split(self) -> Split:
         self._folder, every = self._read_shots()
-        shots = chosen(localised(every) if self.local_labels else every, self.clients, self.palms)
+        shots = layouts.localised(every) if self.local_labels else every
+        shots = layouts.chosen(shots, self.clients, self.palms)
         shots = [shot for shot in shots if shot.client == self.site] or shots
         if not self.synthetic:
             self._announce(shots, len(every) - len(shots))
+            layouts.require_rois(self._folder, shots)
         sources = sorted({shot.client for shot in shots})
         if (self.simulate or self.partition) and len(sources) > 1:
             raise BioveilError(
@@ -300,7 +297,8 @@ class PalmDataModule(LightningDataModule):
 
     def _announce(self, shots: list[Shot], left_out: int) -> None:
         source = self.root / self.folder
-        counts, remarks = census(shots, published=self.layout != "folders" and not is_list(source))
+        published = self.layout != "folders" and not is_list(source)
+        counts, remarks = layouts.census(shots, published)
         if left_out:
             remarks.append(f"--data.clients and --data.palms leave out {left_out:,} images.")
         reason = f"--data.validation_palms is {self.validation_palms}"
@@ -312,14 +310,9 @@ class PalmDataModule(LightningDataModule):
         """How many test images and probes are identical to one that a client trains on."""
         if self.synthetic:
             return 0
-        tested, trained = self._files_of(_TESTED_PARTS), self._files_of(_TRAINING_PARTS)
+        tested, trained = self._split.files(_TESTED_PARTS), self._split.files(_TRAINING_PARTS)
         first, second = (Faces.grouped(self._folder, {"": files}) for files in (tested, trained))
         return len(Copies().shared(first, [second]))
-
-    def _files_of(self, parts: Sequence[Part]) -> list[str]:
-        """Of all clients, once each."""
-        shots = [s for held in self._split.parts.values() for part in parts for s in held[part]]
-        return list(dict.fromkeys(shot.file for shot in shots))
 
     def _is_readable(self, shot: Shot) -> bool:
         try:
@@ -328,10 +321,6 @@ class PalmDataModule(LightningDataModule):
             self._skipped.append(str(self._folder / shot.file))
             return False
         return True
-
-    @cached_property
-    def _labels(self) -> dict[str, int]:
-        return {palm: label for label, palm in enumerate(self._split.palms)}
 
     def _shots(self, part: Part, client: int) -> list[Shot]:
         return self._split.parts[self.client_names[client]][part]
@@ -347,7 +336,7 @@ class PalmDataModule(LightningDataModule):
         pixels = np.empty((len(taken), 3, side, side), np.uint8)
         for target, (client, shot) in zip(pixels, taken, strict=True):
             image = self._read_image(shot)
-            name = ascii(f"{self._labels[shot.palm]} {shot.session} {shot.number.casefold()}")
+            name = ascii(f"{self._split.labels[shot.palm]} {shot.session} {shot.number.casefold()}")
             if self.misplace:
                 image = devices.misplace(image, name)
             if self.simulate:

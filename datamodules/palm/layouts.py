@@ -4,17 +4,21 @@ A class is a palm, not a person. Names match in any letter case, below any furth
 """
 
 import re
+import shlex
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Literal, NamedTuple
 
 from bioveil.datamodules.formats.image_lists import read_entries
-from bioveil.datamodules.formats.images import list_folder, list_tree, natural
+from bioveil.datamodules.formats.images import list_folder, list_tree, natural, read_image
 from bioveil.datamodules.formats.lists import is_list
 from bioveil.datamodules.formats.paths import find, folded
 from bioveil.errors import BioveilError
+from bioveil.hands import are_whole_hands
+from bioveil.metrics.protocols import evenly
 
 Layout = Literal["xjtu-up", "mpd", "polyu-ms", "casia-ms", "tongji", "iitd", "folders"]
 
@@ -103,7 +107,7 @@ _LAYOUTS: dict[Layout, _Names] = {
 }
 # These sets ship whole hands beside the folder of their ROIs.
 _ROI_FOLDERS = {"iitd": "Segmented", "tongji": "ROI"}
-_SAMPLED_FOLDERS = 20
+_SAMPLED_FOLDERS, _SAMPLED_IMAGES = 20, 6
 # Words that tell two palms of one person apart, or a palm from the back of its hand.
 _OPPOSITES = {
     "left and right hands": (r"l|lh|left", r"r|rh|right"),
@@ -119,6 +123,22 @@ def read_shots(source: Path, layout: Layout) -> tuple[Path, list[Shot]]:
         raise BioveilError(f"--data.folder names {source}, which is not a folder. Unpack it.")
     folder = _rois(source, layout)
     return folder, parse(layout, list_tree(folder), folder)
+
+
+def require_rois(folder: Path, shots: list[Shot]) -> None:
+    """Refuse photographs of whole hands, which would be shrunk and scored by their outlines."""
+    for client in dict.fromkeys(shot.client for shot in shots):
+        files = [shot.file for shot in shots if shot.client == client]
+        images = []
+        for place in evenly(len(files), _SAMPLED_IMAGES).tolist():
+            with suppress(BioveilError):  # whoever needs a damaged image reports it
+                images.append(read_image(folder / files[place]))
+        if are_whole_hands(images):
+            raise BioveilError(
+                f"{folder} has photographs of whole hands, such as {files[0]}. Cut their ROIs "
+                f"with `bioveil prepare palms {shlex.quote(str(folder))} ROIS`, and name that "
+                "folder, or the list in it, in --data.folder."
+            )
 
 
 def layout_of_tree(folder: Path) -> Layout | None:

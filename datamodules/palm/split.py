@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, pairwise, product
-from typing import Literal, cast
+from typing import Literal, cast, get_args
 
 import numpy as np
 
@@ -34,6 +35,24 @@ class Split:
     palms: list[str]
     known: int
     parts: dict[str, Holdings]
+
+    @cached_property
+    def labels(self) -> dict[str, int]:
+        return {palm: label for label, palm in enumerate(self.palms)}
+
+    def files(self, parts: Sequence[Part]) -> list[str]:
+        """Of all clients, once each."""
+        shots = [shot for held in self.parts.values() for part in parts for shot in held[part]]
+        return list(dict.fromkeys(shot.file for shot in shots))
+
+    def listing(self) -> list[tuple[str, int, str, Part]]:
+        """Each file with its label, client and part. Stored runs hold a hash of this."""
+        return [
+            (shot.file, self.labels[shot.palm], client, part)
+            for client, held in self.parts.items()
+            for part in get_args(Part)
+            for shot in held[part]
+        ]
 
 
 def known_split(shots: Sequence[Shot], devices: Sequence[str], public: int, tested: int) -> Split:

@@ -14,9 +14,8 @@ from sklearn.metrics import silhouette_samples
 from bioveil.callbacks import Channels, Outputs, Retrieval, Umap
 from bioveil.cli import main
 from bioveil.metrics import EvaluationSet
-from bioveil.metrics.diagnostics.resemblance import resemblance
-from bioveil.metrics.diagnostics.separation import separation
-from bioveil.runs.records import read_metrics
+from bioveil.metrics.measures import resemblance, separation
+from bioveil.results.records import read_metrics
 
 IDENTITIES = torch.arange(12).repeat_interleave(4)
 IMAGES = torch.randint(256, (48, 3, 16, 16), generator=torch.Generator().manual_seed(0)).byte()

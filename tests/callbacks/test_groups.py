@@ -14,7 +14,7 @@ from fakes import write_lfw, write_people
 from bioveil import api
 from bioveil.datamodules import FaceDataModule
 from bioveil.errors import BioveilError
-from bioveil.metrics.groups import GroupErrors
+from bioveil.metrics.verification import GroupErrors
 
 MODEL, QUIET = "own_models.Pooled", {"trainer.logger": False}
 NAMES = "Ash", "Birch", "Cedar", "Elm", "Fir"

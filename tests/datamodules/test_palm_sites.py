@@ -1,6 +1,7 @@
 """The splits in which only unseen palms validate and test."""
 
 from collections import Counter
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ from PIL import Image
 
 from bioveil.datamodules import PalmDataModule, SyntheticPalmDataModule
 from bioveil.datamodules.palm.devices import misplace
-from bioveil.datamodules.palm.partitions import owners
+from bioveil.datamodules.palm.split import owners
 from bioveil.errors import BioveilError
 
 SIZES = {"palms": 28, "public_palms": 0, "validation_palms": 4, "open_palms": 4, "image_size": 16}
@@ -51,13 +52,59 @@ def test_dirichlet_shares_have_the_variance_of_their_concentration(alpha):
     assert shares.var() == pytest.approx(0.25 * 0.75 / (4 * alpha + 1), rel=0.2)
 
 
-def test_sites_that_number_their_own_palms_are_all_scored_on_the_unseen_ones():
-    for site, count in ("north", 3), ("south", 7):
-        for palm, shot in np.ndindex(count, 4):
-            write_image(Path("folders", site, str(palm), f"{shot}.png"), [count, palm, shot])
-    data = PalmDataModule(".", local_labels=True, validation_palms=2, open_palms=2)
-    north, south = held(data, "probe")
-    assert north == south == [f"south/{palm}/{shot}.png" for palm in (5, 6) for shot in (2, 3)]
+def write_sites(names):
+    for number, (site, palms) in enumerate(names.items()):
+        for (place, palm), shot in product(enumerate(palms), range(4)):
+            write_image(Path("folders", site, palm, f"{shot}.png"), [number, place, shot])
+
+
+def numbered(count, letter=""):
+    return [f"{letter}{number:02}" for number in range(1, count + 1)]
+
+
+def palm_folders(data, *parts):
+    return [{str(Path(file).parent) for file in files} for files in held(data, *parts)]
+
+
+@pytest.mark.parametrize(
+    ("names", "local", "tested"),
+    [
+        ({"east": numbered(9), "west": numbered(30)}, True, [2, 4]),
+        ({"east": numbered(10, "E"), "west": numbered(10, "W")}, True, [3, 3]),
+        ({"east": numbered(10, "E"), "west": numbered(10, "W")}, False, [3, 3]),
+        ({site: numbered(5) for site in "abcd"}, True, [2, 2, 2, 2]),
+    ],
+)
+def test_every_site_is_scored_on_held_out_palms_of_its_own(names, local, tested):
+    write_sites(names)
+    data = PalmDataModule(".", local_labels=local, validation_palms=6, open_palms=6)
+    groups = [palm_folders(data, part) for part in ("train", "validation probe", "probe")]
+    assert [len(palms) for palms in groups[1]] == [len(palms) for palms in groups[2]] == tested
+    for site, *parts in zip(names, *groups, strict=True):
+        assert sorted(palm for part in parts for palm in part) == [
+            f"{site}/{palm}" for palm in names[site]
+        ]
+    assert palm_folders(data, "reference") == groups[2]
+
+
+def test_the_protocol_of_known_palms_also_holds_out_palms_of_every_site():
+    write_sites({"east": numbered(5, "E"), "west": numbered(5, "W")})
+    data = PalmDataModule(".", open_palms=4)
+    assert palm_folders(data, "probe") == [{"east/E04", "east/E05"}, {"west/W04", "west/W05"}]
+
+
+def test_the_last_palms_by_name_are_held_out_where_every_site_has_two_of_them(capsys):
+    write_sites({"east": numbered(9), "west": numbered(11)})
+    data = PalmDataModule(".", local_labels=True, validation_palms=4, open_palms=6)
+    east, west = palm_folders(data, "probe")
+    assert (east, west) == ({"east/08", "east/09"}, {f"west/{n:02}" for n in range(8, 12)})
+    assert "protocol is that of unseen palms" in capsys.readouterr().err
+
+
+def test_a_site_that_cannot_spare_its_own_palms_is_named():
+    write_sites({"east": numbered(3), "west": numbered(9)})
+    with pytest.raises(BioveilError, match="Client east has 3 palms"):
+        PalmDataModule(".", local_labels=True, validation_palms=2, open_palms=2).describe()
 
 
 def test_a_newcomer_is_last_and_has_only_a_few_images_and_its_test_probes():

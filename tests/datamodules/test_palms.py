@@ -1,3 +1,4 @@
+import shutil
 from collections import Counter
 from itertools import product
 from pathlib import Path
@@ -6,9 +7,10 @@ from typing import get_args
 import pytest
 import torch
 from fakes import write_bsds, write_image
+from PIL import Image
 
 from bioveil.datamodules import BSDSDataModule, PalmAugmentation, PalmDataModule
-from bioveil.datamodules.palm.layouts import parse
+from bioveil.datamodules.palm.layouts import layout_of_tree, parse, read_shots
 from bioveil.errors import BioveilError
 from bioveil.federated.data import Part
 
@@ -213,6 +215,58 @@ def test_folders_that_would_mislead_are_refused(files, message):
         PalmDataModule(".").describe()
 
 
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["left_1", "left_2", "Right_1", "Right_2"], "left and right"),
+        (["07_L_1", "07_L_2", "07_R_1", "07_R_2"], "left and right"),
+        (["palmar 1", "palmar 2", "dorsal 1", "dorsal 2"], "backs of hands"),
+    ],
+)
+def test_a_label_that_holds_two_hands_is_refused(names, message):
+    write("folders", [f"site/{person}/{name}.png" for person, name in product("abc", names)])
+    with pytest.raises(BioveilError, match=message):
+        PalmDataModule(".").describe()
+
+
+@pytest.mark.parametrize("layout", [name for name in LAYOUTS if name != "folders"])
+def test_a_published_tree_is_known_by_its_names(layout):
+    hands = ["Left Hand/001_1.JPG", "Right Hand/001_1.JPG"] if layout == "iitd" else []
+    write("download", [*LAYOUTS[layout][0], *hands])
+    assert layout_of_tree(Path("download")) == layout
+    assert len(read_shots(Path("download"), layout)[1]) == len(LAYOUTS[layout][0])
+
+
+def test_folders_of_sessions_are_not_taken_for_tongji():
+    write("all/mine", [f"a/{p}/session{s}/{n}.png" for p, s, n in product("pq", SESSIONS, "12")])
+    write("faces", ["train/Ann/1.png", "train/Bob/1.png"])
+    assert layout_of_tree(Path("all/mine")) == "folders"
+    assert layout_of_tree(Path("all")) is layout_of_tree(Path("faces")) is None
+
+
+def test_one_sites_whole_hands_are_refused_with_the_command_that_cuts_them(benchmarks):
+    write("folders", LAYOUTS["folders"][0])
+    for number, photo in enumerate(sorted(benchmarks("tongji_hands").rglob("*.*"))[:8]):
+        Path(f"folders/west/{number // 4}").mkdir(parents=True, exist_ok=True)
+        shutil.copy(photo, f"folders/west/{number // 4}")
+    with pytest.raises(BioveilError, match=r"west/0/.*bioveil prepare palms"):
+        PalmDataModule(".").describe()
+    assert PalmDataModule(".", clients=["north"]).describe()["classes"] == 4
+
+
+def test_any_changed_palm_changes_the_content():
+    files = [f"a/{palm}/{shot}.png" for palm, shot in product(range(66), range(4))]
+    write("folders", files)
+    before = PalmDataModule(".")
+    unsampled = before.files("train", 0)[1]
+    description, digests = before.describe(), before.digests("train", 0)
+    write_image(Path("folders", unsampled), 10**6)
+    after = PalmDataModule(".")
+    assert after.fingerprint == description["fingerprint"]
+    assert after.evaluation_sets("test")[0].facts()["content"] != description["content"]
+    assert set(digests) - set(after.digests("train", 0)) == {digests[1]}
+
+
 def test_a_stray_image_is_named_and_a_client_without_enough_is_refused():
     write("mine", [*LAYOUTS["folders"][0], "sheet.png", "east/palm a/1.png"])
     with pytest.raises(BioveilError, match="east gets 1 train"), pytest.warns(match="sheet.png"):
@@ -225,6 +279,9 @@ def test_bsds_edges_are_where_three_annotators_agree():
     data = BSDSDataModule(".", crop_size=16)
     assert next(iter(data.train_dataloader()))["edges"].sum((1, 2)).tolist() == [3 * 16] * 8
     assert (next(iter(data.val_dataloader()))["boundaries"][0].numpy() == maps).all()
+    (image,) = (root / "images/train").iterdir()
+    Image.open(image).transpose(Image.Transpose.FLIP_LEFT_RIGHT).save(image)
+    assert BSDSDataModule(".").fingerprint != data.fingerprint
     (root / "groundTruth/val/7.mat").write_bytes(b"damaged")
     with pytest.raises(BioveilError, match=r"val/7\.mat"):
         BSDSDataModule(".").describe()

@@ -19,8 +19,9 @@ from bioveil.datamodules import SyntheticPalmDataModule
 from bioveil.deployment import Embedder, Gallery
 from bioveil.errors import BioveilError
 from bioveil.experiments.tables.definition import Definition
-from bioveil.metrics import classification, roc
+from bioveil.metrics import roc
 from bioveil.metrics.bootstrap import bootstrap
+from bioveil.metrics.palms import all_pairs, with_mean
 from bioveil.recognizers import CompCode, load_recognizer
 
 SIZES = {"palms": 14, "public_palms": 0, "validation_palms": 3, "open_palms": 5, "image_size": 16}
@@ -63,7 +64,7 @@ def runs(tmp_path_factory):
 def test_all_pairs_gives_exact_rates_and_the_replicates_of_every_single_pair():
     palms = torch.arange(12).repeat_interleave(5)
     scores = torch.randn(60, 60) + (palms[:, None] == palms) * (1 + 2 * torch.rand(12))[palms]
-    (found, _) = classification.with_mean([classification.all_pairs(scores, palms, palms, [0.01])])
+    (found, _) = with_mean([all_pairs(scores, palms, palms, [0.01])])
     expected = literal(scores.numpy(), palms.numpy(), palms.numpy())
     np.testing.assert_allclose([each.value for each in found], expected)
     pairs = torch.cartesian_prod(palms, palms)
@@ -76,8 +77,8 @@ def test_all_pairs_gives_exact_rates_and_the_replicates_of_every_single_pair():
     for own, exact in zip(found, bootstrap(slowly, pairs), strict=False):
         gaps = np.subtract(own.replicates, exact.replicates)
         assert gaps.std() < 0.1 * np.std(exact.replicates)
-    tied = classification.all_pairs(torch.ones(60, 60), palms, palms, [])
-    assert [each.value for each in classification.with_mean([tied])[0]] == [50, 0]
+    tied = all_pairs(torch.ones(60, 60), palms, palms, [])
+    assert [each.value for each in with_mean([tied])[0]] == [50, 0]
 
 
 def scored(recognizer, data, client, sources):

@@ -4,8 +4,7 @@ import torch
 from scipy import stats
 
 from bioveil.metrics import Estimate
-from bioveil.metrics.bootstrap import bootstrap
-from bioveil.metrics.comparison import holm, over_seeds, paired_difference
+from bioveil.metrics.bootstrap import bootstrap, holm, over_seeds, paired_difference
 
 
 def exact(value):

@@ -6,16 +6,15 @@ import torch
 from sklearn.metrics import top_k_accuracy_score
 from sklearn.metrics.pairwise import cosine_similarity
 
+from bioveil.callbacks.scoring.recording import GatheredEmbeddings
 from bioveil.errors import BioveilError
-from bioveil.metrics import IdentificationRates, search
-from bioveil.metrics.embeddings import GatheredEmbeddings
+from bioveil.metrics import search
 from bioveil.metrics.protocols import draw_pairs, gallery_and_queries
 
 
 def rates(queries, gallery, mates):
-    metric = IdentificationRates(fpirs=(0.1, 0.01, 0.001))
-    metric.update(search.cosine_search(queries, gallery, mates), mates)
-    return metric.compute()
+    searches = search.cosine_search(queries, gallery, mates)
+    return search.identification_rates(searches, mates, fpirs=(0.1, 0.01, 0.001))
 
 
 @pytest.mark.parametrize("scores_at_once", [1 << 25, 500])

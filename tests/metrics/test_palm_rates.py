@@ -7,8 +7,8 @@ from scipy.optimize import brentq, linear_sum_assignment
 from scipy.stats import wasserstein_distance
 from sklearn.metrics import precision_recall_fscore_support, roc_curve
 
-from bioveil.metrics import classification, edges
-from bioveil.metrics.diagnostics import drift
+from bioveil.metrics import edges, measures
+from bioveil.metrics.palms import closed_set, listed_pairs, with_mean
 
 
 def sklearn_rates(predicted, labels):
@@ -21,7 +21,7 @@ def sklearn_rates(predicted, labels):
 @given(st.lists(st.tuples(st.integers(0, 6), st.integers(0, 5)), min_size=1, max_size=30))
 def test_closed_set_rates_are_scikit_learns(trials):
     predicted, labels = torch.tensor(trials).T
-    rates = classification.closed_set(predicted, labels).rates(torch.ones(1, len(trials)).double())
+    rates = closed_set(predicted, labels).rates(torch.ones(1, len(trials)).double())
     assert rates[0].tolist() == pytest.approx(sklearn_rates(predicted.numpy(), labels.numpy()))
 
 
@@ -35,8 +35,8 @@ def test_the_interval_of_the_mean_f1_covers_its_true_value():
     truth = 100 * np.mean([sklearn_rates(*experiment(1000 + seed)[0])[3] for seed in range(300)])
     covered = 0
     for seed in range(100):
-        clients = [classification.closed_set(*map(torch.tensor, each)) for each in experiment(seed)]
-        first, second, mean = (rates[3] for rates in classification.with_mean(clients))
+        clients = [closed_set(*map(torch.tensor, each)) for each in experiment(seed)]
+        first, second, mean = (rates[3] for rates in with_mean(clients))
         assert mean.value == pytest.approx((first.value + second.value) / 2)
         covered += mean.low <= truth <= mean.high
     assert 89 <= covered <= 100
@@ -47,7 +47,7 @@ def test_the_open_set_eer_is_where_scikit_learns_curve_crosses():
     mated = palms[:, 0] == palms[:, 1]
     cosines = torch.randn(400) + mated
     far, tar, _ = roc_curve(mated, cosines)
-    (estimate,), _ = classification.with_mean([classification.open_set(cosines, palms)])
+    (estimate,), _ = with_mean([listed_pairs(cosines, palms)])
     assert estimate.value == pytest.approx(
         100 * brentq(lambda x: 1 - x - np.interp(x, far, tar), 0, 1)
     )
@@ -56,19 +56,19 @@ def test_the_open_set_eer_is_where_scikit_learns_curve_crosses():
 def test_drift_is_measured_on_the_palms_that_all_groups_have():
     embeddings = torch.randn(7, 50)
     palms, groups = torch.tensor([[3, 3, 8, 3, 8, 8, 5], [0, 0, 0, 1, 1, 1, 1]])
-    means = drift.palm_means(embeddings, palms, groups)
+    means = measures.palm_means(embeddings, palms, groups)
     expected = [embeddings[:2].mean(0), embeddings[2], embeddings[3], embeddings[4:6].mean(0)]
     torch.testing.assert_close(means.float().flatten(0, 1), torch.stack(expected))
     distance = wasserstein_distance(*means.flatten(1).numpy()) / means.numpy().std()
-    assert drift.wasserstein(means) == pytest.approx(distance)
+    assert measures.wasserstein(means) == pytest.approx(distance)
 
 
 def test_the_palm_shift_sees_what_histograms_miss():
     features = torch.randn(60, 200).double()
     same, shuffled = (torch.stack([features, each]) for each in (features, features.flip(1)))
-    assert drift.wasserstein(same) == drift.wasserstein(shuffled) == 0
-    assert drift.palm_shift(same) == pytest.approx(0, abs=1e-9)
-    assert drift.palm_shift(shuffled) == pytest.approx(1, abs=0.05)
+    assert measures.wasserstein(same) == measures.wasserstein(shuffled) == 0
+    assert measures.palm_shift(same) == pytest.approx(0, abs=1e-9)
+    assert measures.palm_shift(shuffled) == pytest.approx(1, abs=0.05)
 
 
 @pytest.mark.parametrize("turned", [False, True])

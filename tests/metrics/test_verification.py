@@ -8,12 +8,12 @@ from scipy.optimize import brentq
 from scipy.stats import binomtest, norm
 from sklearn.metrics import roc_curve
 
+from bioveil.callbacks import Verification
 from bioveil.errors import BioveilError
-from bioveil.metrics import VerificationRates
 from bioveil.metrics.bootstrap import bootstrap
 from bioveil.metrics.protocols import draw_pairs
 from bioveil.metrics.roc import Roc, equal_error_rate
-from bioveil.metrics.verification import Folds
+from bioveil.metrics.verification import Folds, verification_rates
 
 
 def trials(count, seed=0, decimals=8):
@@ -22,11 +22,8 @@ def trials(count, seed=0, decimals=8):
     return cosines, mated, np.arange(count) * 10 // count
 
 
-def rates(*columns, fars=(0.1, 0.01), batch=10**9):
-    metric = VerificationRates(fars)
-    for parts in zip(*(torch.as_tensor(column).split(batch) for column in columns), strict=True):
-        metric.update(*parts)
-    return metric.compute()
+def rates(*columns, fars=(0.1, 0.01)):
+    return verification_rates(*map(torch.as_tensor, columns), fars=fars)
 
 
 @given(st.integers(0), st.sampled_from([1, 2, 8]))
@@ -55,10 +52,6 @@ def test_a_weight_is_a_repeated_pair():
     np.testing.assert_allclose(Folds(cosines, mated, folds).accuracies(weights)[0], expected)
     weighted = equal_error_rate(*Roc(cosines, mated).curve(weights))
     torch.testing.assert_close(weighted, equal_error_rate(*Roc(*repeated[:2]).curve()))
-
-
-def test_batches_do_not_change_a_figure_or_its_interval():
-    assert rates(*trials(200), batch=7) == rates(*trials(200))
 
 
 def test_without_identities_the_interval_is_over_pairs():
@@ -114,4 +107,4 @@ def test_unscorable_trials_are_refused():
     with pytest.raises(BioveilError, match="finite"):
         rates(cosines * np.nan, mated, folds)
     with pytest.raises(BioveilError, match="fractions"):
-        VerificationRates([1])
+        Verification([1])

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,7 @@ def write_embeddings(
         "step": step,
         "weights": weights,
         "fingerprint": dataset.fingerprint,
+        "content": dataset.content,
         "embeddings": embeddings.cpu().numpy(),
         "files": np.array(dataset.files, dtype=str),
         "flags": np.array(dataset.flags, dtype=str),
@@ -48,14 +50,16 @@ def find_embeddings(
     run: Path, dataset: EvaluationSet, step: int, weights: str
 ) -> tuple[EvaluationSet, Tensor] | None:
     """The run's, if they are of these images and weights."""
-    if not (path := run / f"embeddings/{dataset.name}.npz").is_file():
+    path = run / f"embeddings/{dataset.name}.npz"
+    if not path.is_file():
         return None
     # Release 0.1.0 named the weights by their step alone, and the set only in metrics.json.
     saved = {"weights": weights} | read_metrics(run)["sets"].get(dataset.name, {})
     saved |= files.read_arrays(path, EMBEDDINGS_FORMAT)
-    found = saved["step"], saved["weights"], saved.get("fingerprint"), saved["files"].tolist()
+    stored = saved["step"], saved["weights"], saved.get("fingerprint"), saved["files"].tolist()
     wanted = step, weights, dataset.fingerprint, list(dataset.files)
-    if found != wanted:
+    # Releases up to 0.2.0 stored no digest of the content, so their embeddings prove nothing.
+    if stored != wanted or saved.get("content", "") != dataset.content:
         return None
     return dataset.with_norms(_tensor(saved, "norms")), torch.from_numpy(saved["embeddings"])
 
@@ -76,6 +80,7 @@ def read_scored(run: Path, name: str, entry: dict[str, Any]) -> tuple[Evaluation
             pairs[key] = Pairs(*(torch.tensor(part.to_numpy()) for part in parts))
     facts = entry["fingerprint"], tuple(entry["flags"]), entry["notes"]
     dataset = EvaluationSet(name, names, _tensor(saved, "identities"), pairs, *facts)
+    dataset = replace(dataset, content=entry.get("content", ""))
     return dataset.with_norms(_tensor(saved, "norms")), torch.from_numpy(saved["embeddings"])
 
 
@@ -83,10 +88,9 @@ def read_validation(run: Path, name: str) -> tuple[Tensor, Tensor] | None:
     """The validation embeddings and identities, if they are from the same weights as set `name`."""
     if not (run / "embeddings/val.npz").is_file():
         return None
-    held, own = (
-        files.read_arrays(run / f"embeddings/{n}.npz", EMBEDDINGS_FORMAT) for n in ("val", name)
-    )
-    if any(held[key] != own[key] for key in {"step", "weights"} & held.keys() & own.keys()):
+    held = files.read_arrays(run / "embeddings/val.npz", EMBEDDINGS_FORMAT)
+    tested = files.read_arrays(run / f"embeddings/{name}.npz", EMBEDDINGS_FORMAT)
+    if any(held[key] != tested[key] for key in {"step", "weights"} & held.keys() & tested.keys()):
         return None
     return torch.from_numpy(held["embeddings"]), torch.from_numpy(held["identities"])
 
