@@ -5,8 +5,8 @@ from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
-from tqdm import tqdm
 
+from bioveil._progress import progress
 from bioveil.callbacks.scoring.identification import Enrolment, GalleryStudy
 from bioveil.errors import BioveilError
 from bioveil.metrics import EvaluationSet
@@ -41,6 +41,8 @@ class SecureMatching(GalleryStudy):
         self.thresholds = {mode: threshold if mode == "decision" else None for mode in modes}
         for mode, needed in self.thresholds.items():
             check_mode(mode, needed)
+        if threshold is None and "decision" in modes:
+            raise BioveilError("The mode decision needs --matching.threshold, a cosine.")
         if threshold is not None and "decision" not in modes:
             rank_zero_warn("--matching.threshold is not used: --matching.modes lacks decision.")
         self.queries, self.batch_size = queries, batch_size
@@ -66,7 +68,7 @@ class SecureMatching(GalleryStudy):
         agreement, threshold, accepted = Agreement(gallery), self.thresholds[mode], 0
         batches, count = queries.split(self.batch_size), len(queries)
         with LocalSession(gallery, mode, threshold) as session:
-            for batch in tqdm(batches, f"secure {mode}", leave=False, disable=None):
+            for batch in progress(batches, f"secure {mode}"):
                 if threshold is None:
                     agreement.add_scores(batch, session.scores(batch))
                 else:
@@ -74,14 +76,13 @@ class SecureMatching(GalleryStudy):
                     agreement.add_decisions(batch, rows, threshold)
                     accepted += int((rows >= 0).sum())
         error, online = agreement.largest_error, session.online
+        outcome = {"accepted %": 100 * accepted / count}
+        if error is not None:
+            outcome = {"largest error": error}
         return {
             "queries": count,
             "agreement %": agreement.percent,
-            **(
-                {"accepted %": 100 * accepted / count}
-                if error is None
-                else {"largest error": error}
-            ),
+            **outcome,
             "ms a query": 1000 * online.seconds / count,
             "rounds a batch": online.rounds / len(batches),
             "bytes a query": online.bytes / count,

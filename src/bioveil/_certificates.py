@@ -82,7 +82,6 @@ def write(path: Path, role: str, signer: Signer | None) -> Path:
     pem, plain = serialization.Encoding.PEM, serialization.NoEncryption()
     content = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, plain)
     content += certificate.public_bytes(pem) + (signer[1].public_bytes(pem) if signer else b"")
-    with files.replacing(path) as temporary:
-        temporary.touch(0o600)
+    with files.replacing(path, secret=True) as temporary:
         temporary.write_bytes(content)
     return path

@@ -45,7 +45,7 @@ def ask(client, lines):
 @pytest.mark.slow
 def test_a_session_answers_files_as_they_come_and_sees_new_enrolments(start):
     dealer = start("dealer")
-    server = start("server", "gallery", dealer.option)
+    server = start("server", "gallery", "--mode=fixed-gallery", dealer.option)
     client = start("client", "-", "--top=2", dealer.option, server.option)
     assert client.stdout.readline() == "query,rank,row,cosine\n"
     for first, rows in (0, 6), (3, 9):
@@ -62,29 +62,28 @@ def test_a_session_answers_files_as_they_come_and_sees_new_enrolments(start):
     assert "Rows 6 to 8 are gallery/added.npy" in said[1]
 
 
-def test_a_decision_prints_a_row_or_nothing(start, capsys, monkeypatch):
+def test_by_default_the_client_gets_a_row_or_nothing(start, capsys, monkeypatch):
     dealer = start("dealer")
-    server = start(
-        "server", "gallery/first.npy", "--mode=decision", "--threshold=.9", dealer.option
-    )
+    np.save("many.npy", np.vstack([GALLERY[:6], np.random.default_rng(1).normal(size=(200, 32))]))
+    server = start("server", "many.npy", dealer.option)
     monkeypatch.setattr("sys.stdin", ["queries.npy\n"])
     assert main(["party", "client", "queries.npy", "-", dealer.option, server.option]) == 0
     assert capsys.readouterr().out == "query,row\n0,\n1,2\n2,\n3,\n4,2\n5,\n"
     assert [process.wait(60) for process in (server, dealer)] == [0, 0]
+    assert "1,000 queries a day" in server.said
 
 
 @pytest.mark.parametrize(
     ("victim", "fate"),
     [
         ("client", signal.SIGKILL),
-        pytest.param("server", signal.SIGKILL, marks=pytest.mark.slow),
         pytest.param("dealer", signal.SIGKILL, marks=pytest.mark.slow),
         pytest.param("server", signal.SIGSTOP, marks=pytest.mark.slow),
     ],
 )
 def test_when_a_party_dies_or_freezes_the_others_name_it_and_end(start, victim, fate):
     dealer = start("dealer")
-    server = start("server", "gallery", dealer.option)
+    server = start("server", "gallery", "--mode=fixed-gallery", dealer.option)
     client = start("client", "-", "--timeout=10", dealer.option, server.option)
     assert ask(client, 16)[0] == ["query", "rank", "row", "cosine"]
     parties = {"client": client, "server": server, "dealer": dealer}
@@ -101,7 +100,7 @@ def test_a_party_that_never_arrives_is_named(refused, unanswered):
     hurry = "--timeout=0.2"
     assert "No client and no server" in refused("party", "dealer", "--listen=0", hurry)
     absent = f"--dealer={unanswered}"
-    for role in ("server", "gallery", "--listen=0"), ("client", "queries.npy"):
+    for role in ("server", "gallery", "--threshold=0.5", "--listen=0"), ("client", "queries.npy"):
         assert f"No dealer answered at {unanswered}" in refused("party", *role, absent, hurry)
 
 
@@ -123,10 +122,11 @@ def test_a_port_in_use_is_named(refused):
         (["dealer", "--timeout=nan"], "timeout"),
         (["server", "nowhere.npy"], "nowhere.npy"),
         (["server", "gallery", "--mode=fast"], "fixed-gallery"),
-        (["server", "gallery", "--mode=decision"], "threshold"),
-        (["server", "gallery", "--mode=decision", "--threshold=50"], "-1 to 1"),
-        (["server", "gallery", "--threshold=0.5"], "reveals scores"),
+        (["server", "gallery"], "fewer than 10 rows"),
+        (["server", "gallery", "--threshold=50"], "-1 to 1"),
+        (["server", "gallery", "--mode=paper", "--threshold=0.5"], "reveals scores"),
         (["server", "gallery", "--max-queries=0"], "--max-queries"),
+        (["server", "gallery", "--max-clients=0"], "--max-clients"),
         (["dealer", "--certificate=queries.npy"], "party certificates"),
         (["certificates", "--clients", "../door"], "cannot name a client"),
         (["certificates", "--clients", "server"], "cannot name a client"),

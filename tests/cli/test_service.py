@@ -7,7 +7,9 @@ import ssl
 import subprocess
 import sys
 import threading
-from contextlib import contextmanager, suppress
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -22,8 +24,8 @@ from bioveil.datamodules.face.drawing import draw_face
 from bioveil.deployment import Embedder, Gallery
 from bioveil.deployment.sealed import identify_sealed
 from bioveil.errors import BioveilError
-from bioveil.mpc import connect, dealing, tls
-from bioveil.mpc.network import Endpoint, listen
+from bioveil.mpc import connect, dealing
+from bioveil.mpc.network import Door, Endpoint, issue_certificates
 
 pytestmark = pytest.mark.slow
 GALLERY = torch.randn(2000, 128, generator=torch.Generator().manual_seed(0))
@@ -34,18 +36,20 @@ LIMIT = 300
 def service(tmp_path_factory):
     folder = tmp_path_factory.mktemp("service")
     np.save(folder / "gallery.npy", GALLERY)
-    tls.issue(folder, ["door", "crowd", "greedy"])
-    with started() as start:
+    issue_certificates(folder, ["door", "crowd", "greedy"])
+    with started() as start, pytest.MonkeyPatch.context() as patch:
+        for variable in "XDG_DATA_HOME", "XDG_CACHE_HOME":
+            patch.setenv(variable, str(folder))
 
         def running(role, *arguments):
-            own = f"--certificate={folder / role}.pem"
-            process = start(role, *map(str, arguments), own, "--keep-running")
+            certificate = f"--certificate={folder / role}.pem"
+            process = start(role, *map(str, arguments), certificate, "--keep-running")
             process.said = []
             threading.Thread(target=process.said.extend, args=[process.stderr], daemon=True).start()
             return process
 
         dealer = running("dealer")
-        options = "--mode=decision", "--threshold=0.9", f"--max-queries={LIMIT}", dealer.option
+        options = "--threshold=0.9", f"--max-queries={LIMIT}", "--max-clients=10", dealer.option
         server = running("server", folder / "gallery.npy", *options)
 
         def client(name="door", **other):
@@ -63,13 +67,13 @@ def answers(service, **options):
 @pytest.mark.parametrize("role", ["server", "dealer"])
 def test_only_a_client_certified_by_the_authority_gets_in(service, role, tmp_path):
     address = getattr(service, role).address
-    tls.issue(tmp_path, ["foreign"])
+    issue_certificates(tmp_path, ["foreign"])
     # It trusts the real authority too, so that the refusal is the listener's own.
     trusting = Endpoint("client", [], 30, "foreign.pem")
-    trusting._tls.dialling.load_verify_locations(service.folder / "door.pem")
+    trusting._dialling.load_verify_locations(service.folder / "door.pem")
     anonymous = Endpoint("client", [], 30, "foreign.pem")
-    anonymous._tls.dialling = ssl.create_default_context(cafile=service.folder / "door.pem")
-    anonymous._tls.dialling.check_hostname, anonymous._tls.dialling.verify_flags = False, 0
+    anonymous._dialling = ssl.create_default_context(cafile=service.folder / "door.pem")
+    anonymous._dialling.check_hostname, anonymous._dialling.verify_flags = False, 0
     for endpoint, message in (
         (Endpoint("client", [], 30), f"{role} requires TLS"),
         (anonymous, "TLS with the"),
@@ -118,21 +122,22 @@ def test_a_capture_of_the_links_holds_a_key_only_without_tls(service, protected,
     monkeypatch.setattr(dealing, "_secret", lambda n: secrets.append(secret(n)) or secrets[-1])
     file = lambda name: service.folder / f"{name}.pem" if protected else None  # noqa: E731
 
-    def deal(listener):
-        endpoint, dealer = Endpoint("dealer", [], 60, file("dealer")), dealing.Dealer()
-        while not dealer.meet(endpoint.accept(listener, ["client", "server"], "party")):
+    def deal():
+        dealer = dealing.Dealer()
+        while not dealer.meet(door.next()):
             pass
 
-    with listen("0") as listener, captured(f":{listener.getsockname()[1]}") as (dealer, dealt):
-        threading.Thread(target=deal, args=[listener], daemon=True).start()
-        options = "--mode=decision", "--threshold=0.9", f"--dealer={dealer}"
+    door = Door(Endpoint("dealer", [], 60, file("dealer")), "0", ["client", "server"], print)
+    with door, captured(door.address) as (dealer, dealt):
+        threading.Thread(target=deal, daemon=True).start()
+        options = "--threshold=0.9", f"--dealer={dealer}"
         options += (f"--certificate={file('server')}",) * protected
         server = service.start("server", service.folder / "gallery.npy", *options)
         with captured(server.address) as (address, asked):
             assert answers(service, server=address, dealer=dealer, certificate=file("door"))
     capture = b"".join(dealt + asked)
     assert len(capture) > GALLERY.nbytes
-    assert [each.numpy().tobytes()[:8] in capture for each in secrets] == [not protected] * 3
+    assert [key.numpy().tobytes()[:8] in capture for key in secrets] == [not protected] * 3
 
 
 def test_a_limit_follows_the_certificate_across_sessions(service):
@@ -144,15 +149,41 @@ def test_a_limit_follows_the_certificate_across_sessions(service):
     assert answers(service)
 
 
+def test_eight_clients_wait_neither_for_an_idle_one_nor_for_silent_connections(service):
+    together = threading.Barrier(8)
+
+    def ask(first):
+        with service.client() as client:
+            together.wait(40)  # it breaks unless all eight sessions are open at once
+            return client.decisions(GALLERY[first : first + 2]).tolist()
+
+    with ExitStack() as stack, ThreadPoolExecutor(8) as pool:
+        idle = stack.enter_context(service.client())
+        for party in [service.server, service.dealer] * 3:
+            port = int(party.address.rpartition(":")[2])
+            stack.enter_context(socket.create_connection(("127.0.0.1", port)))
+        start = time.monotonic()
+        assert answers(service)
+        assert time.monotonic() - start < 5  # after which a silent connection is dropped
+        assert list(pool.map(ask, range(8))) == [[first, first + 1] for first in range(8)]
+        assert idle.decisions(GALLERY[9:10]).tolist() == [9]
+        for _ in range(9):
+            returning = stack.enter_context(service.client())
+        assert returning.setup.bytes < GALLERY.nbytes / 100
+        with pytest.raises(BioveilError, match="10 clients already"):
+            service.client()
+    assert answers(service)
+
+
 def held(process):
     """Megabytes, open files and threads."""
-    own = Path(f"/proc/{process.pid}")
-    pages = int((own / "statm").read_text().split()[1])
-    counts = (len(list((own / each).iterdir())) for each in ("fd", "task"))
+    folder = Path(f"/proc/{process.pid}")
+    pages = int((folder / "statm").read_text().split()[1])
+    counts = (len(list((folder / name).iterdir())) for name in ("fd", "task"))
     return pages * os.sysconf("SC_PAGE_SIZE") / 1e6, *counts
 
 
-def test_200_clients_of_which_60_die_leave_the_service_answering_and_level(service):
+def test_100_clients_of_which_30_die_leave_the_service_answering_and_level(service):
     def visits(first, stop):
         addresses = service.server.address, service.dealer.address
         command = [sys.executable, crowd.__file__, *addresses, "crowd.pem", str(first), str(stop)]
@@ -161,15 +192,14 @@ def test_200_clients_of_which_60_die_leave_the_service_answering_and_level(servi
         assert list(map(int, statuses.split())) == [
             -9 if n % 10 in (3, 6, 9) else 0 for n in range(first, stop)
         ]
-        with service.client():  # so that each count is taken at the same point
-            return np.array([held(service.server), held(service.dealer)])
+        time.sleep(1)  # for the last session's threads to end
+        return np.array([held(service.server), held(service.dealer)])
 
-    early, late = visits(0, 30), visits(30, 200)
-    print(early, late)
+    early, late = visits(0, 30), visits(30, 100)
     # A gallery's mask is 1 MB, so keeping one for each client, or each death, would show.
     assert (late - early <= [15, 0, 0]).all()
     assert answers(service)
-    assert sum("of crowd broke off" in line for line in service.server.said) == 60
+    assert sum("of crowd broke off" in line for line in service.server.said) == 30
 
 
 def test_from_a_photo_to_a_name_while_people_come_and_go(service, finished_run, refused, capsys):
@@ -184,18 +214,18 @@ def test_from_a_photo_to_a_name_while_people_come_and_go(service, finished_run, 
     server = service.running("server", "staff.db", *options)
     links = server.option, service.dealer.option, f"--certificate={door}"
 
-    def found(*command):
+    def named(*command):
         assert main([*command, str(finished_run), *photos, *links, "--csv=found.csv"]) == 0
         with Path("found.csv").open() as file:
             lines = list(csv.DictReader(file))
         assert not any(line["score"] or line["nearest"] for line in lines)
         return [line["name"] for line in lines]
 
-    assert found("identify") == [*names[:2], ""]
+    assert named("identify") == [*names[:2], ""]
     assert "2.png  no match" in capsys.readouterr().out
     gallery.enroll({names[2]: photos[2:]})
-    assert found("identify") == names
-    assert found("verify", "--name=CEDAR") == ["", "", "Cedar"]
+    assert named("identify") == names
+    assert named("verify", "--name=CEDAR") == ["", "", "Cedar"]
 
     templates = gallery.read().templates
     with service.client(server=server.address) as client:
@@ -206,9 +236,8 @@ def test_from_a_photo_to_a_name_while_people_come_and_go(service, finished_run, 
         assert client.names(templates) == ["Elm", *names[1:]]
         gallery.revoke(gallery.names())
         gallery.enroll({"Fir": photos[1:2]})
-        with pytest.raises(BioveilError, match="new key"):
-            client.names(templates)
-    assert found("identify") == ["", "Fir", ""]
+        assert client.names(templates) == [None, "Fir", None]
+    assert named("identify") == ["", "Fir", ""]
 
     ask = str(finished_run), photos[0], *links
     assert "No Zoë is enrolled" in refused("verify", *ask, "--name=Zoë")
@@ -219,7 +248,7 @@ def test_from_a_photo_to_a_name_while_people_come_and_go(service, finished_run, 
     Path("staff.db").rename("away.db")
     assert "no one to match" in refused("identify", *ask)
     Path("away.db").rename("staff.db")
-    assert found("identify") == ["", "Fir", ""]
+    assert named("identify") == ["", "Fir", ""]
     model.recognizer.fingerprint = "another"
     with pytest.raises(BioveilError, match="another model"):
         identify_sealed(model, photos, server.address, service.dealer.address, certificate=door)

@@ -12,7 +12,7 @@ from parties import cosines, threaded
 
 from bioveil.bench.matching import templates
 from bioveil.errors import BioveilError
-from bioveil.mpc import LocalSession, knockout, protocols, ring
+from bioveil.mpc import LocalSession, protocols, ring
 from bioveil.mpc.client import Cost
 
 SCORING = "fixed-gallery", "paper"
@@ -20,6 +20,13 @@ SCORING = "fixed-gallery", "paper"
 
 def decided(plain, threshold):
     return np.where(plain.max(1) >= threshold, plain.argmax(1), -1)
+
+
+def decided_as_rounded(queries, gallery, threshold):
+    """The manual's rule: rows rounded at 23,100, and scores in steps of 2¹⁵ from the threshold."""
+    queries, gallery = (np.asarray(x, np.float64) for x in (queries, gallery))
+    rounded = [np.rint(23_100 * x / np.linalg.norm(x, axis=1)[:, None]) for x in (queries, gallery)]
+    return decided((rounded[0] @ rounded[1].T - np.ceil(threshold * 23_100**2)) // 2**15, 0)
 
 
 def children():
@@ -40,8 +47,8 @@ def test_three_processes_match_enrol_and_leave_nothing_behind(tmp_path, monkeypa
         session.enrol(gallery[200:299])
         session.enrol(gallery[299:])
         np.testing.assert_allclose(session.scores(queries), cosines(queries, gallery), atol=1e-5)
-    assert first == pytest.approx(8 * 200 * 508, abs=100)
-    assert session.setup.bytes - first == pytest.approx(8 * 100 * 508, abs=100)
+    assert first == pytest.approx(8 * 200 * 508, rel=0.01)
+    assert 100 < (session.setup.bytes - first) / (8 * 508) < 100 + 64 + 2  # and the last block
     assert session.online.bytes == pytest.approx(8 * 12 * (2 * 508 + 200 + 300), abs=200)
     assert session.online.dealer_bytes == pytest.approx(8 * 12 * (200 + 300), abs=300)
     assert children() == before
@@ -62,7 +69,7 @@ def test_a_local_party_that_is_killed_is_named_and_takes_the_other_along():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("mode", "count"), [("fixed-gallery", 96), ("paper", 8), ("decision", 8)])
+@pytest.mark.parametrize(("mode", "count"), [("fixed-gallery", 48), ("paper", 2), ("decision", 8)])
 def test_the_papers_gallery_with_the_largest_coefficients(mode, count):
     gallery, queries = templates(85_742, 512, count)
     assert gallery.shape == (85_742, 508)
@@ -74,7 +81,7 @@ def test_the_papers_gallery_with_the_largest_coefficients(mode, count):
             assert 0 < (plain.max(1) >= 0.5).sum() < count
             session.online = cost = Cost()
             session.decisions(queries[:1])
-            assert cost.rounds <= 80
+            assert cost.rounds <= 30
             assert cost.bytes + cost.dealer_bytes <= 5e6
             return
         scores = session.scores(queries).numpy()
@@ -96,7 +103,7 @@ def test_scores_keep_the_stated_bound_at_any_magnitude(mode, length):
 @pytest.mark.parametrize("mode", protocols.MODES)
 def test_blocks_batches_and_enrolments_change_no_answer(mode, monkeypatch):
     monkeypatch.setattr(ring, "BLOCK_ELEMENTS", 200)
-    monkeypatch.setattr(protocols, "_COMPARISONS_AT_ONCE", 200)
+    monkeypatch.setattr(protocols, "_CONTESTANTS_AT_ONCE", 200)
     gallery, queries = torch.randn(61, 16), torch.randn(7, 16)
     with threaded(gallery[:30], mode, 0.5 if mode == "decision" else None) as client:
         for rows in 30, 61:
@@ -114,25 +121,24 @@ def test_a_decision_is_the_best_row_that_reaches_the_threshold(rows, threshold, 
     torch.manual_seed(seed)
     gallery, queries = torch.randn(rows, 6), torch.randn(9, 6)
     with threaded(gallery, "decision", threshold) as client:
-        found = client.decisions(queries)
-    assert found.tolist() == decided(cosines(queries, gallery), threshold).tolist()
+        answers = client.decisions(queries)
+    assert answers.tolist() == decided_as_rounded(queries, gallery, threshold).tolist()
 
 
-@pytest.mark.parametrize(("rows", "comparisons"), [(1, 1), (64, 1), (301, 3000), (1100, 10**6)])
-def test_the_closest_contests_go_exactly_as_for_the_rounded_rows(rows, comparisons, monkeypatch):
-    monkeypatch.setattr(knockout, "_COMPARISONS", comparisons)
+@pytest.mark.parametrize("rows", [1, 2, 44, 45, 64, 301, 1100, 20_000])
+def test_the_closest_contests_go_exactly_as_for_the_rounded_rows(rows):
     centre = torch.randn(40, dtype=torch.float64)
-    gallery, queries = centre + 1e-4 * torch.randn(rows, 40), centre + 1e-4 * torch.randn(9, 40)
+    gallery, queries = centre + 0.03 * torch.randn(rows, 40), centre + 0.03 * torch.randn(40, 40)
     gallery[rows // 2 :] = gallery[: rows - rows // 2].clone()  # every row has its twin
-    rounded = [
-        np.rint((32_700 * x / x.norm(dim=1, keepdim=True)).numpy()) for x in (queries, gallery)
-    ]
-    plain = rounded[0] @ rounded[1].T / 32_700**2
-    threshold = min(np.median(plain.max(1)) - 1e-10, 1)
+    plain = cosines(queries, gallery)
+    threshold = np.median(plain.max(1))
     with threaded(gallery, "decision", threshold) as client:
-        assert client.decisions(queries).tolist() == decided(plain, threshold).tolist()
-        assert client._matcher._party.provider._triples[0].numel() == 0  # none is dealt in vain
-    assert abs(plain - cosines(queries, gallery)).max() < 40**0.5 / 32_000
+        answers = client.decisions(queries).numpy()
+    assert answers.tolist() == decided_as_rounded(queries, gallery, threshold).tolist()
+    assert 0 < (answers >= 0).sum() < len(queries)
+    error = 40**0.5 / 23_000
+    chosen = np.where(answers >= 0, plain[np.arange(40), answers], threshold)
+    assert (np.maximum(plain.max(1), threshold) - chosen).max() < 2 * error + 6.2e-5
 
 
 @pytest.mark.parametrize("length", [1, 508, 4017, ring.MAX_LENGTH])

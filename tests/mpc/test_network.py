@@ -1,6 +1,7 @@
+import queue
 import socket
 import struct
-import warnings
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from parties import deal, threaded, wires
 
 from bioveil.errors import BioveilError
-from bioveil.mpc import Client, dealing, network, tls
+from bioveil.mpc import Client, dealing, network
 from bioveil.mpc.dealing import Kind, Request
 from bioveil.mpc.link import MAX_FRAME
 from bioveil.mpc.server import Server
@@ -22,14 +23,18 @@ def pool():
         yield threads
 
 
-def address(listener):
-    return f"127.0.0.1:{listener.getsockname()[1]}"
+def endpoint(role, certificate=None):
+    return network.Endpoint(role, ["0"], 30, certificate)
+
+
+def raw_connection(door):
+    return socket.create_connection(("127.0.0.1", int(door.address.rpartition(":")[2])))
 
 
 @pytest.mark.parametrize("given", ["0", ":0", "127.0.0.1:0"])
 def test_a_port_alone_means_loopback(given):
-    with network.listen(given) as listener:
-        assert listener.getsockname()[0] == "127.0.0.1"
+    with network.Door(endpoint("server"), given, ["client"], print) as door:
+        assert door.address.startswith("127.0.0.1:")
 
 
 def test_an_exchange_larger_than_the_buffers_does_not_jam(pool):
@@ -48,52 +53,60 @@ def test_silence_ends_in_an_error_that_names_the_party():
         links["server", "client"].receive(1)
 
 
-def endpoint(role, certificate=None):
-    return network.Endpoint(role, ["0"], 30, certificate)
-
-
-def test_strangers_and_other_versions_are_turned_away_and_the_wait_goes_on(pool):
-    with network.listen("0") as listener, pytest.warns(UserWarning, match="turned away") as said:  # noqa: PT031
-        waiting = pool.submit(endpoint("server").accept, listener, ["client"], "client")
-        socket.create_connection(listener.getsockname()).close()
-        with socket.create_connection(listener.getsockname()) as browser:
-            browser.sendall(b"GET / HTTP/1.1\r\n\r\n")
-        with socket.create_connection(listener.getsockname()) as released:
-            released.sendall(struct.pack("<q8s2q", 3, b"bioveil", 1, 1))
+def test_strangers_and_other_versions_are_turned_away_and_the_wait_goes_on():
+    said = queue.Queue()
+    with network.Door(endpoint("server"), "0", ["client"], said.put) as door:
+        with raw_connection(door) as released:
+            released.sendall(struct.pack("<q8s2q", 3, b"bioveil", 2, 1))
             # From this the release says which formats differ.
-            assert released.recv(32, socket.MSG_WAITALL) == struct.pack(
-                "<q8s2q", 3, b"bioveil", 2, 0
-            )
+            greeting = released.recv(32, socket.MSG_WAITALL)
+            assert greeting == struct.pack("<q8s2q", 3, b"bioveil", 3, 0)
+            assert "speaks format 2, and this server 3" in said.get(timeout=30)
+        raw_connection(door).close()
+        with raw_connection(door) as browser:
+            browser.sendall(b"GET / HTTP/1.1\r\n\r\n")
         with pytest.raises(BioveilError, match="is the server's address"):
-            endpoint("server").dial(address(listener), "dealer")
-        endpoint("client").dial(address(listener), "server").send([5])
-        assert waiting.result().receive(1).item() == 5
-    assert "speaks format 1, and this server 2" in str(said[2].message)
+            endpoint("server").dial(door.address, "dealer")
+        endpoint("client").dial(door.address, "server").send([5])
+        assert door.next("client").receive(1).item() == 5
+    assert all("turned away" in said.get(timeout=30) for _ in range(3))
+
+
+def test_silent_connections_hold_no_one_up_and_the_oldest_make_room(monkeypatch):
+    monkeypatch.setattr(network, "_GREETING_SECONDS", 30)
+    monkeypatch.setattr(network, "_MOST_GREETINGS", 3)
+    said, start = queue.Queue(), time.monotonic()
+    with network.Door(endpoint("server"), "0", ["client"], said.put) as door:
+        silent = [raw_connection(door) for _ in range(5)]
+        endpoint("client").dial(door.address, "server").send([5])
+        assert door.next("client").receive(1).item() == 5
+        assert all("turned away" in said.get(timeout=20) for _ in range(3))
+    assert time.monotonic() - start < 20
+    for connection in silent:
+        connection.close()
 
 
 def test_a_large_exchange_passes_through_tls(pool, tmp_path):
-    tls.issue(tmp_path, ["door"])
+    network.issue_certificates(tmp_path, ["door"])
     ours, theirs = torch.randint(1 << 62, (2, 2_000_000))
-    with network.listen("0") as listener:
-        waiting = pool.submit(
-            endpoint("server", "server.pem").accept, listener, ["client"], "client"
-        )
-        near = endpoint("client", "door.pem").dial(address(listener), "server")
-    other = pool.submit(waiting.result().exchange, theirs)
+    with network.Door(endpoint("server", "server.pem"), "0", ["client"], print) as door:
+        near = endpoint("client", "door.pem").dial(door.address, "server")
+        far = door.next("client")
+    other = pool.submit(far.exchange, theirs)
     assert near.exchange(ours)[0].equal(theirs)
     assert other.result()[0].equal(ours)
-    assert (waiting.result().name, near.connection.version()) == ("door", "TLSv1.3")
+    assert (far.name, near.connection.version()) == ("door", "TLSv1.3")
 
 
 @pytest.mark.parametrize("host", ["192.0.2.1", "0.0.0.0", "[::]", "matcher.invalid"])
-def test_off_loopback_tls_is_the_default_and_plain_links_warn(host):
+@pytest.mark.parametrize("role", ["client", "server", "dealer"])
+def test_off_loopback_a_party_has_tls_or_refuses(host, role):
     """An endpoint opens nothing until it is asked to."""
-    with pytest.warns(UserWarning, match="is not loopback.*party certificates"):
-        assert not network.Endpoint("client", ["1", f"{host}:1"], 1)._tls
-    tls.issue(tls.folder(), ["client"])
-    with warnings.catch_warnings(action="error"):
-        assert network.Endpoint("client", ["1", f"{host}:1"], 1)._tls
-        assert not network.Endpoint("client", ["1", "localhost:1", "[::1]:1"], 1)._tls
+    with pytest.raises(BioveilError, match=r"is not loopback.*`bioveil party certificates`"):
+        network.Endpoint(role, ["1", f"{host}:1"], 1)
+    network.issue_certificates(network.certificate_folder(), ["client"])
+    assert network.Endpoint(role, ["1", f"{host}:1"], 1)._dialling
+    assert not network.Endpoint(role, ["1", "localhost:1", "[::1]:1"], 1)._dialling
 
 
 def test_a_frame_of_another_size_or_past_the_limit_is_not_read():
@@ -114,7 +127,10 @@ def test_a_frame_of_another_size_or_past_the_limit_is_not_read():
     [
         Request(99),
         Request(Kind.AND, -1),
-        Request(Kind.AND, 1 << 40),
+        Request(Kind.AND, 1 << 40, 2),
+        Request(Kind.AND, 1, 60),
+        Request(Kind.BORROW, 1, 5),
+        Request(Kind.GALLERY, 1 << 19, 4096, 8),
         Request(Kind.HEAT, 1, 1),
         Request(Kind.HEAT, 1, 1 << 20),
         Request(Kind.QUERY, 3, 4),
@@ -127,17 +143,18 @@ def test_the_dealer_refuses_what_is_too_large_or_fits_no_mask(pool, request_):
     links = wires()
     dealing_ = pool.submit(deal, links)
     server = links["server", "dealer"]
-    for words in links["client", "dealer"].receive(2), Request(Kind.GALLERY, 2, 4), request_:
+    gallery = Request(Kind.GALLERY, 2, 4, 8), [1], [1, 2, 3, 4], [2]
+    for words in links["client", "dealer"].receive(2), *gallery, request_:
         server.send(words)
     assert "does not follow" in str(dealing_.exception())
 
 
 def test_a_ticket_serves_once_and_only_at_its_own_dealer(pool, tmp_path):
     np.save("gallery.npy", np.eye(3))
-    server, dealer = Server(GalleryFiles(tmp_path), "fixed-gallery", None), dealing.Dealer()
+    server, dealer = Server(GalleryFiles(tmp_path).source(), "fixed-gallery"), dealing.Dealer()
     first, replay = wires(), wires()
     dealer.meet(first["dealer", "client"])
-    for words in first["dealer", "client"].sent:
+    for words in first["dealer", "client"].given:
         replay["dealer", "client"].send(words)
 
     def session(links):
@@ -156,5 +173,5 @@ def test_masks_that_do_not_cancel_give_an_error_and_no_answer(mode):
         pytest.raises(BioveilError, match="impossible numbers"),
         threaded(torch.eye(3), mode, 0.5 if mode == "decision" else None) as client,
     ):
-        client._matcher._party.supply.products(Request(Kind.AND))
+        client._matcher._supply.products(Request(Kind.PICK))
         (client.decisions if mode == "decision" else client.scores)(torch.eye(3))

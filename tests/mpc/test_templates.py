@@ -40,27 +40,21 @@ def test_bad_files_are_named():
         assert (reasons | {"huge": "limits"}).get(path.stem, "Cannot read") in str(error.value)
 
 
-def test_new_files_are_enrolled_in_order_and_a_bad_one_waits(tmp_path):
+def test_new_files_are_appended_a_bad_one_waits_and_a_removed_one_is_revoked(tmp_path):
+    said = []
+    gallery = GalleryFiles(tmp_path, said.append).source()
     with pytest.raises(BioveilError, match="holds no"):
-        GalleryFiles(tmp_path)
+        gallery.read()
     np.save("c.npy", np.full((1, 2), 3.0))
     np.save("b.npy", np.full((2, 2), 2.0))
-    rows = {}
-    gallery = GalleryFiles(tmp_path, lambda file, span: rows.update({file.stem: list(span)}))
-    assert gallery.new_templates()[:, 0].tolist() == [2, 2, 3]
+    assert gallery.read().templates[:, 0].tolist() == [2, 2, 3]
     np.save("a.npy", np.ones((1, 5)))
-    with pytest.warns(UserWarning, match="Not enrolled.*length 5"):
-        assert len(gallery.new_templates()) == 0
+    assert gallery.read().templates[:, 0].tolist() == [2, 2, 3]
+    assert "length 5" in said[-1]
+    before = gallery.stamp()
     np.save("a.npy", np.ones((1, 2)))
-    assert gallery.new_templates().tolist() == [[1, 1]]
-    assert rows == {"b": [0, 1], "c": [2], "a": [3]}
-
-
-def test_a_removed_file_is_revoked_from_the_next_session_on(tmp_path):
-    for name, value in ("a", 1.0), ("b", 2.0):
-        np.save(name, np.full((1, 2), value))
-    gallery = GalleryFiles(tmp_path)
-    assert len(gallery.new_templates(new_session=True)) == 2
-    Path("a.npy").unlink()
-    assert (len(gallery.new_templates()), gallery.edition) == (0, 0)
-    assert (gallery.new_templates(new_session=True).tolist(), gallery.edition) == ([[2, 2]], 1)
+    assert gallery.stamp() != before
+    assert gallery.read().templates[:, 0].tolist() == [2, 2, 3, 1]
+    assert said[-1] == f"Rows 3 to 3 are {tmp_path / 'a.npy'}."
+    Path("b.npy").unlink()
+    assert gallery.read().templates[:, 0].tolist() == [1, 3]

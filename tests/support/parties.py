@@ -14,9 +14,9 @@ import torch
 from bioveil.bench.matching import start_stock_crypten
 from bioveil.mpc import Client
 from bioveil.mpc.dealing import Dealer
-from bioveil.mpc.engine import crypten
 from bioveil.mpc.link import Link
 from bioveil.mpc.network import connected_pair
+from bioveil.mpc.protocols import crypten
 from bioveil.mpc.server import Server
 from bioveil.mpc.templates import GalleryFiles
 
@@ -32,10 +32,10 @@ class Tapped(Link):
 
     def __init__(self, *arguments):
         super().__init__(*arguments)
-        self.sent, self.received = [], []
+        self.given, self.received = [], []
 
     def _transfer(self, outgoing, incoming):
-        self.sent += [tensor.clone() for tensor in outgoing]
+        self.given += [tensor.clone() for tensor in outgoing]
         super()._transfer(outgoing, incoming)
         self.received += [tensor.clone() for tensor in incoming]
 
@@ -56,25 +56,26 @@ def deal(links):
 
 
 @contextmanager
-def threaded(gallery, mode="fixed-gallery", threshold=None):
-    """A client whose server and dealer are threads, which start in no time.
-
-    It has `links`, and the `folder` that its server enrols from.
-    """
+def visit(server, kept=None, claim=""):
+    """A client of this `Server`, whose session and dealer are threads. It has their `links`."""
     links = wires()
-    with (
-        TemporaryDirectory() as folder,
-        ThreadPoolExecutor(1, "server") as server,
-        ThreadPoolExecutor(1, "dealer") as dealer,
-    ):
-        np.save(Path(folder, "first.npy"), gallery)
-        ends = links["server", "client"], links["server", "dealer"]
-        serving = server.submit(Server(GalleryFiles(Path(folder)), mode, threshold).serve, *ends)
-        dealing = dealer.submit(deal, links)
-        with Client(links["client", "server"], links["client", "dealer"]) as client:
-            client.links, client.folder = links, Path(folder)
+    with ThreadPoolExecutor(1, "server") as serving, ThreadPoolExecutor(1, "dealer") as dealing:
+        served = serving.submit(server.serve, links["server", "client"], links["server", "dealer"])
+        dealt = dealing.submit(deal, links)
+        with Client(links["client", "server"], links["client", "dealer"], claim, kept) as client:
+            client.links = links
             yield client
-        serving.result(), dealing.result()
+        served.result(), dealt.result()
+
+
+@contextmanager
+def threaded(gallery, mode="fixed-gallery", threshold=None):
+    """A `visit` to a new server, with the `folder` that it enrols from."""
+    with TemporaryDirectory() as folder:
+        np.save(Path(folder, "first.npy"), gallery)
+        with visit(Server(GalleryFiles(Path(folder)).source(), mode, threshold)) as client:
+            client.folder = Path(folder)
+            yield client
 
 
 @contextmanager
@@ -91,7 +92,12 @@ def started():
         command = [sys.executable, "-m", "bioveil", "party", role, *listen, *arguments]
         processes.append(process := subprocess.Popen(command, text=True, **pipes))
         if listen:
-            process.address = next(x.split()[-1] for x in process.stderr if "listens on" in x)
+            process.said = ""
+            while "listens on" not in process.said:
+                line = process.stderr.readline()
+                assert line, process.said
+                process.said += line
+            process.address = line.split()[-1]
             process.option = f"--{role}={process.address}"
             assert process.address.startswith("127.0.0.1:")
         return process

@@ -15,22 +15,21 @@ import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
-from dataclasses import astuple
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
+from bioveil._progress import progress
 from bioveil.bench.timers import Lines
 from bioveil.metrics.diagnostics.agreement import Agreement
 from bioveil.metrics.search import unit_length
 from bioveil.mpc import LocalSession
 from bioveil.mpc.client import Cost
-from bioveil.mpc.engine import CLIENT, SERVER, crypten
 from bioveil.mpc.link import Link
 from bioveil.mpc.network import connected_pair
+from bioveil.mpc.protocols import CLIENT, SERVER, crypten
 from bioveil.protection import PolyProtect
 
 _THRESHOLD = 0.5
@@ -40,29 +39,19 @@ _STOCK_QUERIES = _DELAYED_BATCHES = 3
 _DELAY = 0.02  # seconds each way, between client and server
 
 
-class _Batch(NamedTuple):
-    """`total` has the dealer's work, and `online` is the wait once the query is known."""
-
-    total: Cost
-    online: float
-
-
 def matching(_: torch.device, rows: int = 85_742, size: int = 512) -> Lines:
     """Always on the CPU. Times and bytes are medians for one query.
 
-    All but the `online` times include what `decision` does ahead of the query.
+    The `online` times are of further queries, for which `decision` has prepared.
     """
     gallery, queries = templates(rows, size, 144)
-    exact, lines = gallery.double(), []
-    with tqdm(desc="matching", total=1 + len(_PLAN), leave=False, disable=None) as progress:
-        scores, setup, costs = stock(gallery, queries[:_STOCK_QUERIES])
-        agreement = Agreement(exact)
-        agreement.add_scores(queries[:_STOCK_QUERIES], scores)
-        timed = [_Batch(cost, cost.seconds) for cost in costs]
-        lines.append(_line("stock CrypTen", 1, timed, setup, agreement))
-        for mode, plan in _PLAN.items():
-            progress.update()
-            lines += _lines_of(mode, plan, gallery, queries, exact)
+    exact = gallery.double()
+    scores, setup, costs = stock(gallery, queries[:_STOCK_QUERIES])
+    agreement = Agreement(exact)
+    agreement.add_scores(queries[:_STOCK_QUERIES], scores)
+    lines = [_line("stock CrypTen", 1, costs, setup, agreement)]
+    for mode in progress(list(_PLAN), "matching"):
+        lines += _lines_of(mode, gallery, queries, exact)
     for line in lines:
         line["times faster"] = lines[0]["ms"] / line["ms"]
         line["times faster online"] = lines[0]["ms"] / line["online ms"]
@@ -70,21 +59,25 @@ def matching(_: torch.device, rows: int = 85_742, size: int = 512) -> Lines:
     return lines
 
 
-def _lines_of(
-    mode: str, plan: list[tuple[int, int]], gallery: Tensor, queries: Tensor, exact: Tensor
-) -> Lines:
+def _lines_of(mode: str, gallery: Tensor, queries: Tensor, exact: Tensor) -> Lines:
     lines = []
     with LocalSession(gallery, mode, _THRESHOLD if mode == "decision" else None) as session:
-        for batch, count in plan:
-            agreement = Agreement(exact)
-            timed = _measure(session, queries[: batch * count].split(batch), agreement)
-            lines.append(_line(mode, batch, timed, session.setup, agreement))
+        for batch, count in _PLAN[mode]:
+            batches, agreement = queries[: batch * count].split(batch), Agreement(exact)
+            costs = _measure(session, batches, agreement)
+            lines.append(_line(mode, batch, costs, session.setup, agreement))
+            if mode == "decision":
+                lines[-1]["online ms"] = _online_ms(session, batches, exact)
         delay(session._server, _DELAY)
         for line in lines:
             batches = queries.split(line["batch"])[:_DELAYED_BATCHES]
-            waits = [each.online for each in _measure(session, batches, Agreement(exact))]
-            line["online ms at 20 ms"] = 1000 * statistics.median(waits) / line["batch"]
+            line["online ms at 20 ms"] = _online_ms(session, batches, exact)
     return lines
+
+
+def _online_ms(session: LocalSession, batches: tuple[Tensor, ...], exact: Tensor) -> float:
+    costs = _measure(session, batches, Agreement(exact), prepared=session.mode == "decision")
+    return 1000 * statistics.median(cost.seconds for cost in costs) / len(batches[0])
 
 
 def delay(link: Link, seconds: float) -> None:
@@ -157,12 +150,12 @@ def start_stock_crypten(rank: int, folder: Path) -> None:
 
 
 def _stock_party(
-    rank: int, folder: Path, own: Any, gallery_shape: torch.Size, queries_shape: torch.Size
+    rank: int, folder: Path, held: Any, gallery_shape: torch.Size, queries_shape: torch.Size
 ) -> tuple[Any, Cost, list[Cost]]:
     start_stock_crypten(rank, folder)
     communicator = crypten.communicator.get()
-    gallery = torch.from_numpy(own) if rank == SERVER else torch.zeros(gallery_shape)
-    queries = torch.from_numpy(own) if rank == CLIENT else torch.zeros(queries_shape)
+    gallery = torch.from_numpy(held) if rank == SERVER else torch.zeros(gallery_shape)
+    queries = torch.from_numpy(held) if rank == CLIENT else torch.zeros(queries_shape)
 
     def start() -> float:
         communicator.barrier()
@@ -185,44 +178,40 @@ def _stock_party(
 
 
 def _measure(
-    session: LocalSession, batches: tuple[Tensor, ...], agreement: Agreement
-) -> list[_Batch]:
-    timed, answers = [], []
+    session: LocalSession, batches: tuple[Tensor, ...], agreement: Agreement, prepared: bool = False
+) -> list[Cost]:
+    ask = session.decisions if session.mode == "decision" else session.scores
+    costs, answers = [], []
     for batch in batches:
-        session.ahead, session.online = Cost(), Cost()
-        if session.mode == "decision":
+        if prepared:
             session.prepare(len(batch))
-        answers.append((session.decisions if session.mode == "decision" else session.scores)(batch))
-        total = (
-            a + b for a, b in zip(astuple(session.ahead), astuple(session.online), strict=True)
-        )
-        timed.append(_Batch(Cost(*total), session.online.seconds))
+        session.online = Cost()
+        answers.append(ask(batch))
+        costs.append(session.online)
     if session.mode == "decision":
         agreement.add_decisions(torch.cat(batches), torch.cat(answers), _THRESHOLD)
     else:
         agreement.add_scores(torch.cat(batches), torch.cat(answers))
-    return timed
+    return costs
 
 
 def _line(
-    mode: str, batch: int, timed: list[_Batch], setup: Cost, agreement: Agreement
+    mode: str, batch: int, costs: list[Cost], setup: Cost, agreement: Agreement
 ) -> dict[str, Any]:
-    costs = [batch.total for batch in timed]
-
-    def each(field: str) -> float:
+    def a_query(field: str) -> float:
         return float(statistics.median(getattr(cost, field) for cost in costs) / batch)
 
     return {
         "mode": mode,
         "batch": batch,
         "queries": batch * len(costs),
-        "ms": 1000 * each("seconds"),
-        "online ms": 1000 * statistics.median(each.online for each in timed) / batch,
+        "ms": 1000 * a_query("seconds"),
+        "online ms": 1000 * a_query("seconds"),
         "online ms at 20 ms": None,
-        "MB": each("bytes") / 1e6,
+        "MB": a_query("bytes") / 1e6,
         "rounds": costs[-1].rounds,
-        "dealer ms": 1000 * each("dealer_seconds"),
-        "dealer MB": each("dealer_bytes") / 1e6,
+        "dealer ms": 1000 * a_query("dealer_seconds"),
+        "dealer MB": a_query("dealer_bytes") / 1e6,
         "set-up s": setup.seconds,
         "set-up MB": setup.bytes / 1e6,
         "largest error": agreement.largest_error,

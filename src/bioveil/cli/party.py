@@ -1,10 +1,9 @@
 """`bioveil party`: one role of secure matching, or the certificates of all three."""
 
 import argparse
-import socket
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,7 +13,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from bioveil.mpc import Client
-    from bioveil.mpc.network import Endpoint
+    from bioveil.mpc.link import Link
     from bioveil.mpc.templates import Source
 
 _ADDRESSES = {"dealer": "127.0.0.1:7470", "server": "127.0.0.1:7471"}
@@ -39,7 +38,9 @@ def add_roles(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help=".npy of shape (templates, length), or a run's .npz; - reads file names from stdin",
     )
-    client.add_argument("--top", type=int, default=5, metavar="N", help="rows a query (default: 5)")
+    client.add_argument(
+        "--top", type=int, default=5, metavar="N", help="rows of scores a query (default: 5)"
+    )
     server.add_argument(
         "gallery",
         type=Path,
@@ -50,24 +51,36 @@ def add_roles(parser: argparse.ArgumentParser) -> None:
     server.add_argument("--keys", type=Path, metavar="FILE", help="as given to `bioveil enroll`")
     server.add_argument(
         "--mode",
-        help="fixed-gallery (default) and paper reveal scores; decision, which an enrolled gallery "
-        "always uses, only the best row",
+        default="decision",
+        help="decision (default) reveals only the best row. fixed-gallery and paper reveal scores, "
+        "which give the gallery away, and are refused for an enrolled gallery",
     )
     server.add_argument(
-        "--threshold", type=float, metavar="COSINE", help="the least that decision accepts"
+        "--threshold",
+        type=float,
+        metavar="COSINE",
+        help="the least that decision accepts (default: set from the gallery whenever it changes, "
+        "so that about 1%% of strangers match)",
     )
     server.add_argument(
         "--max-queries",
         type=int,
         metavar="N",
-        help="a client's, in any hour (default: no limit)",
+        help="a client's, in any hour (default: 1,000 in any day)",
+    )
+    server.add_argument(
+        "--max-clients",
+        type=int,
+        default=16,
+        metavar="N",
+        help="served at once, which bounds the memory (default: 16)",
     )
     for role, name in (server, "server"), (dealer, "dealer"):
         role.add_argument(
             "--listen", default=_ADDRESSES[name], metavar="HOST:PORT", help="default: %(default)s"
         )
         role.add_argument(
-            "--keep-running", action="store_true", help="serve one client after another"
+            "--keep-running", action="store_true", help="serve clients until it is stopped"
         )
     add_links(client, "server", "dealer")
     add_links(server, "dealer")
@@ -107,71 +120,95 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _certificates(options: argparse.Namespace) -> None:
-    from bioveil.mpc import tls
+    from bioveil.mpc.network import certificate_folder, issue_certificates
 
-    folder = options.folder or tls.folder()
-    made = [path.name for path in tls.issue(folder, options.clients)]
+    folder = options.folder or certificate_folder()
+    made = [path.name for path in issue_certificates(folder, options.clients)]
     print(f"Wrote {', '.join(made)} to {folder}." if made else f"{folder} has them all already.")
     print("Give each party only its own file. authority.pem makes more: keep it from all three.")
 
 
 def _dealer(options: argparse.Namespace) -> None:
     from bioveil.mpc.dealing import Dealer
+    from bioveil.mpc.network import Door, Endpoint
 
-    endpoint, dealer, roles = _endpoint(options, options.listen), Dealer(), ("client", "server")
-    absent, served = list(roles), False
-    with _listen(options) as listener:
-        while options.keep_running or not served:
-            awaited = "" if options.keep_running else " and no ".join(absent) or "server"
-            link = endpoint.accept(listener, roles, awaited)
+    endpoint = Endpoint("dealer", [options.listen], options.timeout, options.certificate)
+    dealer, absent = Dealer(), ["client", "server"]
+    with Door(endpoint, options.listen, tuple(absent), _say) as door:
+        _say(f"The dealer listens on {door.address}")
+        while options.keep_running:
+            _in_background(dealer.meet, door.next())
+        while True:
+            link = door.next(" and no ".join(absent) or "server")
             absent = [role for role in absent if role != link.peer]
-            with _outliving(options):
-                served = dealer.meet(link)
+            if dealer.meet(link):
+                break
     _say("The session has ended.")
 
 
 def _server(options: argparse.Namespace) -> None:
+    from bioveil.mpc import protocols
     from bioveil.mpc.dealing import TICKET_WORDS
-    from bioveil.mpc.link import closed_on_error
-    from bioveil.mpc.server import Server
+    from bioveil.mpc.link import Refusal, closed_on_error
+    from bioveil.mpc.network import Door, Endpoint
+    from bioveil.mpc.server import Ledger, Server
 
+    require_at_least("--", 1, **{"max-clients": options.max_clients})
     if options.max_queries is not None:
         require_at_least("--", 1, **{"max-queries": options.max_queries})
-    endpoint = _endpoint(options, options.listen, options.dealer)
-    server = Server(*_source(options), options.threshold, options.max_queries)
-    with _listen(options) as listener:
+    protocols.check_mode(options.mode, options.threshold)
+    addresses = options.listen, options.dealer
+    endpoint = Endpoint("server", addresses, options.timeout, options.certificate)
+    source, ledger = _source(options), Ledger(options.gallery, options.max_queries)
+    server = Server(source, options.mode, options.threshold, ledger, _say)
+    places = threading.Semaphore(options.max_clients)
+
+    def serve(client: "Link") -> None:
+        with closed_on_error(client):
+            if not places.acquire(timeout=1):
+                message = f"The server has {options.max_clients} clients already. Ask again later."
+                raise Refusal("client", message)
+            try:
+                answered = server.serve(client, endpoint.dial(options.dealer, "dealer"))
+            finally:
+                places.release()
+        _say(f"The session has ended after {answered:,} queries from {client.name}.")
+
+    with Door(endpoint, options.listen, ["client"], _say) as door:
+        _say(f"Each client may make {ledger.allowance}.")
+        _say(f"The server listens on {door.address}")
         dealer = endpoint.dial(options.dealer, "dealer")  # so that a fault shows at once
         dealer.send([0] * TICKET_WORDS)
         dealer.close()
-        while True:
-            client = endpoint.accept(listener, ["client"], "" if options.keep_running else "client")
-            if not options.keep_running:
-                listener.close()
-            with _outliving(options, f" of {client.name}"):
-                with closed_on_error(client):
-                    dealer = endpoint.dial(options.dealer, "dealer")
-                answered = server.serve(client, dealer)
-                _say(f"The session has ended after {answered:,} queries from {client.name}.")
-            if not options.keep_running:
-                return
+        while options.keep_running:
+            _in_background(serve, door.next())
+        client = door.next("client")
+    serve(client)
 
 
-def _source(options: argparse.Namespace) -> tuple["Source", str]:
-    from bioveil.mpc import protocols, templates
+def _in_background(session: Callable[["Link"], object], link: "Link") -> None:
+    """Run a session in a thread, so that its waits and its failure are its own."""
 
-    enrolled = is_database(options.gallery)
-    mode = options.mode or ("decision" if enrolled else "fixed-gallery")
-    if enrolled and mode != "decision":
+    def run_session() -> None:
+        try:
+            session(link)
+        except (BioveilError, OSError) as error:
+            _say(f"A session of {link.name} broke off: {error}")
+
+    threading.Thread(target=run_session, daemon=True).start()
+
+
+def _source(options: argparse.Namespace) -> "Source":
+    from bioveil.mpc.templates import GalleryFiles
+
+    if not is_database(options.gallery):
+        return GalleryFiles(options.gallery, _say).source()
+    if options.mode != "decision":
         raise BioveilError("Scores would give an enrolled gallery away. Leave out --mode.")
-    protocols.check_mode(mode, options.threshold)
-    if enrolled:
-        from bioveil.deployment import Gallery
-        from bioveil.deployment.sealed import ServedGallery
+    from bioveil.deployment import Gallery
+    from bioveil.deployment.sealed import served
 
-        return ServedGallery(Gallery(options.gallery, keys=options.keys), _say), mode
-    return templates.GalleryFiles(
-        options.gallery, lambda file, rows: _say(f"Rows {rows[0]} to {rows[-1]} are {file}.")
-    ), mode
+    return served(Gallery(options.gallery, keys=options.keys))
 
 
 def is_database(path: Path) -> bool:
@@ -180,22 +217,6 @@ def is_database(path: Path) -> bool:
         return False
     with path.open("rb") as file:
         return file.read(16) == b"SQLite format 3\0"
-
-
-def _endpoint(options: argparse.Namespace, *addresses: str) -> "Endpoint":
-    from bioveil.mpc.network import Endpoint
-
-    return Endpoint(options.role, addresses, options.timeout, options.certificate)
-
-
-@contextmanager
-def _outliving(options: argparse.Namespace, whose: str = "") -> Iterator[None]:
-    try:
-        yield
-    except (BioveilError, OSError) as error:
-        if not options.keep_running:
-            raise
-        _say(f"A session{whose} broke off: {error}")
 
 
 def _client(options: argparse.Namespace) -> None:
@@ -209,18 +230,7 @@ def _client(options: argparse.Namespace) -> None:
 
     def batches(client: "Client") -> Iterator["Tensor"]:
         for name in options.queries:
-            if name == "-":
-                paths = (Path(line.rstrip("\r\n")) for line in sys.stdin if line.strip())
-                size = 1
-                while True:
-                    if client.mode == "decision":
-                        client.prepare(size)  # while we wait, and for a file like the last
-                    if not (path := next(paths, None)):
-                        break
-                    yield (queries := read_templates(path, client.length))
-                    size = len(queries)
-            else:
-                yield named[name]
+            yield from _from_standard_input(client) if name == "-" else [named[name]]
 
     with connect(options.server, options.dealer, options.timeout, options.certificate) as client:
         for name, queries in named.items():
@@ -237,6 +247,21 @@ def _client(options: argparse.Namespace) -> None:
             _say(f"{name}: {cost.seconds:.2f} s, {cost.rounds:,} rounds, {cost.bytes:,} bytes.")
 
 
+def _from_standard_input(client: "Client") -> Iterator["Tensor"]:
+    from bioveil.mpc.templates import read_templates
+
+    paths, size = (Path(line.rstrip("\r\n")) for line in sys.stdin if line.strip()), 1
+    while True:
+        if client.mode == "decision":
+            client.prepare(size)  # while we wait, and for a file like the last
+        path = next(paths, None)
+        if path is None:
+            return
+        queries = read_templates(path, client.length)
+        size = len(queries)
+        yield queries
+
+
 def _matches(client: "Client", queries: "Tensor", first: int, top: int) -> Iterator[str]:
     if client.mode == "decision":
         for query, row in enumerate(client.decisions(queries).tolist(), first):
@@ -248,14 +273,5 @@ def _matches(client: "Client", queries: "Tensor", first: int, top: int) -> Itera
             yield f"{query},{rank},{row},{cosine:.6f}"
 
 
-def _listen(options: argparse.Namespace) -> socket.socket:
-    from bioveil.mpc import network
-
-    listener = network.listen(options.listen)
-    host, port = listener.getsockname()[:2]
-    _say(f"The {options.role} listens on {f'[{host}]' if ':' in host else host}:{port}")
-    return listener
-
-
 def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    print(f"{text}\n", end="", file=sys.stderr, flush=True)  # one write, since threads share it

@@ -2,67 +2,38 @@
 
 import json
 import sys
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from bioveil.components import describe, instantiate
-from bioveil.deployment import keys as keying
 from bioveil.deployment.embedder import Embedder, Photo
-from bioveil.deployment.gallery import Gallery, Match, folded
+from bioveil.deployment.gallery import Gallery, Match
 from bioveil.errors import BioveilError
 from bioveil.mpc import connect, ring
-from bioveil.mpc.templates import Source, stamp
-from bioveil.protection import TemplateProtection
+from bioveil.mpc.templates import Enrolled, Source, stamp
 
 
-class ServedGallery(Source):
-    """Follows the gallery's file, so `enroll` and `revoke` count from the next query on."""
+def served(gallery: Gallery) -> Source:
+    """It follows the gallery's file, so `enroll` and `revoke` count from the next query on."""
 
-    def __init__(self, gallery: Gallery, announce: Callable[[str], object]) -> None:
-        self._gallery, self._announce = gallery, announce
-        self._templates, self._given = torch.empty(0, 0), 0
-        self._load()
-
-    def new_templates(self, new_session: bool = False) -> Tensor:
-        if stamp(self._gallery.path) != self._stamp or not self.names:
-            try:
-                self._load()
-            except BioveilError as error:
-                # What was read before may hold someone who has since been revoked.
-                self.names, self._templates, self.edition = (
-                    [],
-                    self._templates[:0],
-                    self.edition + 1,
-                )
-                warnings.warn(str(error), stacklevel=1)
-        new, self._given = self._templates[self._given :], len(self._templates)
-        return new
-
-    def row_of(self, name: str) -> int | None:
-        return self._rows.get(folded(name))
-
-    def _load(self) -> None:
-        self._stamp, rows = stamp(self._gallery.path), self._gallery.read()
+    def read() -> Enrolled:
+        rows = gallery.read()
         if len(rows.keys) > 1:
             raise BioveilError(
-                f"A server needs one key for the gallery, and {self._gallery.path} has one a "
-                "person. Enrol a gallery without --key-per-person."
+                f"A server needs one query for all people, and {gallery.path} protects each "
+                "under another key. Enrol a gallery without --protection or --key-per-person."
             )
-        templates = ring.checked(str(self._gallery.path), rows.templates)
-        known, (key,) = len(self.names), rows.keys.values()
-        if rows.names[:known] != self.names or not templates[:known].equal(self._templates):
-            self.edition, self._given = self.edition + 1, 0
-        terms = {"model": rows.model, "protection": describe(rows.protection), "key": key.tolist()}
-        if self.terms not in ("", json.dumps(terms)):
-            self._announce("The gallery has a new key or model. Check that the threshold suits it.")
-        self.names, self.terms, self.length = rows.names, json.dumps(terms), templates.shape[1]
-        self._templates = templates
-        self._rows = {folded(name): row for row, name in enumerate(rows.names)}
-        self._announce(f"{self._gallery.path} holds {len(templates):,}.")
+        terms: dict[str, object] = {"model": rows.model}
+        if rows.protection:
+            from bioveil.components import describe
+
+            terms |= {"protection": describe(rows.protection), "key": rows.keys[0].tolist()}
+        templates = ring.checked(str(gallery.path), rows.templates)
+        return Enrolled(templates, rows.names, json.dumps(terms), rows.threshold)
+
+    return Source(read, lambda: stamp(gallery.path))
 
 
 def identify_sealed(
@@ -83,31 +54,39 @@ def identify_sealed(
     # The server would take it for no claim, and anyone enrolled would be accepted.
     if name is not None and not (name.strip() and name.isprintable()):
         raise BioveilError(f"{name!r} cannot be a name. Give that of an enrolled person.")
-    found = model.try_each(photos)  # first, since the server holds other clients back meanwhile
+    results = model.try_each(photos)  # first, since the server would time out on a long wait
+    embeddings = [result for result in results if isinstance(result, Tensor)]
     names: list[str | None] = []
-    if acquired := [each for each in found if isinstance(each, Tensor)]:
+    if embeddings:
         with connect(server, dealer, timeout, certificate, name or "") as client:
-            protection, key = _agreed(client.terms, model)
-            names = client.names(keying.protect(protection, torch.stack(acquired), key))
+            names = client.names(_queries(client.terms, model, torch.stack(embeddings)))
     answers = iter(names)
     return [
-        Match(None, problem=each) if isinstance(each, str) else Match(next(answers))
-        for each in found
+        Match(None, problem=result) if isinstance(result, str) else Match(next(answers))
+        for result in results
     ]
 
 
-def _agreed(text: str, model: Embedder) -> tuple[TemplateProtection, Tensor]:
+def _queries(text: str, model: Embedder, embeddings: Tensor) -> Tensor:
+    """The embeddings as the server's terms ask for them: plain, or under the gallery's one key."""
     if not text:
         raise BioveilError("This server holds bare templates. Ask it with `bioveil party client`.")
     try:
         terms = json.loads(text)
-        fingerprint, scheme, key = terms["model"], terms["protection"], torch.tensor(terms["key"])
-        module = scheme["class_path"].rpartition(".")[0]
+        fingerprint, scheme = terms["model"], terms.get("protection")
+        if scheme:
+            module, key = scheme["class_path"].rpartition(".")[0], torch.tensor(terms["key"])
     except (ValueError, KeyError, TypeError, AttributeError, RuntimeError) as error:
         raise BioveilError("The server does not follow bioveil's protocol.") from error
     if not model.recognizer.made(fingerprint):
         raise BioveilError("The server's gallery was enrolled with another model. Use that one.")
+    if not scheme:
+        return embeddings
+    from bioveil.components import instantiate
+    from bioveil.protection import TemplateProtection, protect
+
     # Importing runs code, so the server may name only what is imported already.
     if module not in sys.modules:
         raise BioveilError(f"The server's protection is from {module!r}. Import that module first.")
-    return instantiate("The server's protection", scheme, TemplateProtection), key
+    protection = instantiate("The server's protection", scheme, TemplateProtection)
+    return protect(protection, embeddings, key)

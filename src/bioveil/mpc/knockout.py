@@ -1,114 +1,203 @@
-"""Find the best of shared 32-bit scores, exactly, while opening nothing but masked values.
+"""Find the best of shared scores, exactly, while opening nothing but masked values.
 
-The contestants meet in heats. In each, every pair of a group is compared at once, and the group's
-winner goes on. Early heats are pairs, which costs the fewest bytes, and later ones are wide, which
-saves rounds. Bits are packed, so each of CrypTen's AND gates on a byte serves eight comparisons.
+This protocol is bioveil's own, and no cryptographer has reviewed it.
+
+The scores first lose their low bits. The contestants then meet in heats. In each, every pair of a
+group is compared at once, and the group's winner goes on. Early heats are narrow, which saves
+bytes, and later ones are wide, which saves rounds. Bits are packed, so a byte serves eight gates.
 
 Q queries, N contestants, G groups of K, C comparisons, P planes of B bytes.
 """
 
 import math
+from collections.abc import Callable, Iterable
+from typing import Any
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
 
 from bioveil.mpc import ring
-from bioveil.mpc.dealing import Kind, Request
-from bioveil.mpc.engine import SERVER, Party, both, shared, shared_bits
+from bioveil.mpc.dealing import Kind, Request, pair_differences, subsets
 
-_COMPARISONS = 12_000  # that a wide heat may hold
-_WIDEST = 32
-_GATES = 11  # of one comparison, in three rounds
-_LOWEST = -((ring.NARROW_SCALE + 32) ** 2)
+Array = NDArray[Any]
+LOW_BITS = 15  # of a score, which do not count: 6e-5 of a cosine
+_LOWEST = -((ring.NARROW_SCALE + 32) ** 2 >> LOW_BITS) - 2
+_MOST_INPUTS = 7  # of an AND gate, whose cost doubles with each
+_WIDEST_EARLY = 8
+_HEATS_JOINED = 3  # in one round, when the winner's path is traced back
 
 
 def requests(contestants: int, queries: int) -> list[Request]:
-    """All that the dealer must supply, which depends on no input: each heat's, then the gates'."""
-    heats, left, gates = [], contestants, 0
+    """All that the dealer must supply, in the order of its use. It depends on no input."""
+
+    def gate(kind: Kind, bits: int, inputs: int) -> Request:
+        return Request(kind, ring.packed_size(bits), inputs, queries)
+
+    needed = [Request(Kind.CARRY, contestants, 2, queries), gate(Kind.BORROW, contestants, 6)]
+    heats = _heats(contestants)
+    for groups, width in heats:
+        needed.append(Request(Kind.HEAT, groups, width, queries))
+        needed.append(gate(Kind.BORROW, math.comb(width, 2) * groups, 6))
+        size = ring.packed_size((width - 1) * groups)
+        for gates, inputs in _levels(width - 1):
+            needed.append(Request(Kind.AND, gates * size, inputs, queries))
+    while len(heats) > 1:
+        joined = heats[-_HEATS_JOINED:]
+        needed.append(gate(Kind.AND, math.prod(joined[0]), len(joined)))
+        heats[-_HEATS_JOINED:] = joined[:1]
+    return needed
+
+
+def _heats(contestants: int) -> list[tuple[int, int]]:
+    """Each heat's groups and their width: as wide as its budget of comparisons allows."""
+    budget = max(0.76 * contestants, 1000)
+    heats, left = [], contestants
     while left > 1:
-        widest = min(max(2, 1 + 2 * _COMPARISONS // (left * queries)), _WIDEST)
+        widest = 1 + int(2 * budget / left)
+        if widest < left <= widest**2:
+            widest = math.isqrt(left - 1) + 1  # two equal heats finish it
+        elif widest < left:
+            widest = min(widest, _WIDEST_EARLY)
         groups = math.ceil(left / widest)
-        width, left = math.ceil(left / groups), groups
-        heats.append(Request(Kind.HEAT, groups, width, queries))
-        gates += _GATES * ring.packed_size(math.comb(width, 2) * groups)
-        gates += (width - 2) * ring.packed_size((width - 1) * groups)
-    gates += (len(heats) - 1) * ring.packed_size(contestants)
-    return [*heats, Request(Kind.AND, gates, 1, queries)]
+        heats.append((groups, math.ceil(left / groups)))
+        left = groups
+    return heats
 
 
-@ring.one_thread()
-def winner(party: Party, scores: Tensor, dealt: list[list[Tensor]]) -> Tensor:
-    """Shares of scores (Q, N) -> XOR shares of a 1 at the first of the highest, (Q, N / 8)."""
-    *heats, triples = dealt
-    party.provider.stock(*triples)
-    count, span, paths = scores.shape[1], 1, []
-    for heat in heats:
-        scores, won = _heat(party.rank == SERVER, scores, *heat)
-        paths.append(ring.pack(won.repeat_interleave(span, 1)[:, :count]))
-        span *= won.shape[1] // scores.shape[1]
-    return _all(torch.stack(paths, 1))
+def _levels(planes: int) -> list[tuple[int, int]]:
+    """The gates and their inputs in each round of an AND of so many planes."""
+    levels = []
+    while planes > 1:
+        gates = math.ceil(planes / _MOST_INPUTS)
+        levels.append((gates, math.ceil(planes / gates)))
+        planes = gates
+    return levels
 
 
-def _heat(
-    leads: bool,
-    scores: Tensor,
-    offsets: Tensor,
-    coin_bits: Tensor,
-    tables: Tensor,
-    coins: Tensor,
-    coin_offsets: Tensor,
-) -> tuple[Tensor, Tensor]:
-    """Shares of each group's best score (Q, G), and of whether each contestant won (Q, G·K).
+class Knockout:
+    """One party's side of one tournament. int16 and int32 are shared by sum, and bytes by XOR.
 
-    The party that `leads` adds the public constants. The dealer's `offsets` mask each score's
-    margin over its group's last, and its random bits, `coins`, mask who won.
+    Args:
+        leads: Whether this is the party that adds public constants to its shares.
+        reveal: Exchanges a share with the other party, and returns the value.
+        dealt: Each of `requests`, with this party's masks and then its shares of their products.
     """
-    queries, rivals, groups = offsets.shape
-    padding = 0, (rivals + 1) * groups - scores.shape[1]
-    field = F.pad(scores, padding, value=_LOWEST * leads).view(queries, groups, -1).mT
-    margins = field[:, :-1] - field[:, -1:]
-    opened = (shared(margins) + shared(offsets)).reveal()
-    behind = _is_negative(leads, ring.pair_differences(opened), tables).view(queries, -1, groups)
 
-    # beats[:, r, i] is whether i beats its r-th rival. Of two equals, the earlier wins.
-    beats = torch.empty(queries, rivals, rivals + 1, groups, dtype=torch.uint8)
-    first, second = torch.triu_indices(rivals + 1, rivals + 1, 1)
-    beats[:, second - 1, first], beats[:, first, second] = behind ^ leads, behind
-    wins = _all(ring.pack(beats[:, :, :-1].flatten(2)))
+    def __init__(
+        self,
+        leads: bool,
+        reveal: Callable[[Array], Array],
+        dealt: Iterable[tuple[Request, list[Array]]],
+    ) -> None:
+        self._one = np.uint8(leads)  # this party's share of the constant 1
+        self._reveal, self._dealt = reveal, iter(dealt)
 
-    flips = (shared_bits(wins) ^ shared_bits(coin_bits)).reveal()
-    flips = ring.unpack(flips, rivals * groups).view_as(margins).int()
-    # won = flip + (1 − 2·flip)·coin, and margin = opened − offset
-    gains = flips * margins + (1 - 2 * flips) * (coins * opened - coin_offsets)
-    won = ring.unpack(wins, rivals * groups).view_as(margins)
-    last = (won.sum(1, keepdim=True, dtype=torch.uint8) ^ leads) & 1
-    return field[:, -1] + gains.sum(1, dtype=torch.int32), torch.cat([won, last], 1).mT.flatten(1)
+    def winner(self, scores: Array) -> Array:
+        """Shares of int32 scores (Q, N) -> XOR shares of a 1 at the first of the highest (Q, N)."""
+        count, wins = scores.shape[1], []
+        scores = self._shortened(scores)
+        for _ in _heats(count):
+            scores, won = self._heat(scores)
+            wins.append(won)
+        # A contestant has won if it won its group, and that group's winner won every later heat.
+        while len(wins) > 1:
+            planes: list[Array] = []
+            for won in reversed(wins[-_HEATS_JOINED:]):
+                queries, groups, width = won.shape
+                planes = [later[:, :groups].repeat(width, 1) for later in planes]
+                planes.append(won.reshape(queries, -1))
+            joined = self._gate(np.packbits(np.stack(planes, 1), -1))
+            wins[-_HEATS_JOINED:] = [np.unpackbits(joined, -1, groups * width).reshape(won.shape)]
+        return wins[0].reshape(len(scores), -1)[:, :count]
 
+    def _shortened(self, scores: Array) -> Array:
+        """⌊score / 2^LOW_BITS⌋ as int16: the shares' high parts, and the carry of the low ones."""
+        _, (offsets, coin_bits, *tables, coins) = next(self._dealt)
+        low = scores.astype(np.int16) & ((1 << LOW_BITS) - 1)
+        carries = self._is_negative(self._reveal(low + offsets[:, 0]), *tables)
+        flips = np.unpackbits(self._reveal(carries ^ coin_bits), -1, low.shape[1]).astype(np.int16)
+        high = (scores >> LOW_BITS).astype(np.int16)
+        shortened: Array = high + flips * self._one + (1 - 2 * flips) * coins[:, 0]
+        return shortened
 
-def _is_negative(leads: bool, opened: Tensor, tables: Tensor) -> Tensor:
-    """XOR shares of the sign of `opened` (Q, C) less its mask, which only `tables` describes.
+    def _heat(self, scores: Array) -> tuple[Array, Array]:
+        """Shares of each group's best score (Q, G), and of whether each contestant won (Q, G, K).
 
-    That is the two sign bits and the borrow of the other 31. A shared table compares one public
-    digit with the mask's without a message, and the last table has the mask's sign folded in.
-    """
-    digits, sign = ring.digits(opened)
-    looked_up = tables >> digits
-    at_most = ring.pack((looked_up & 1).bool())
-    below = ring.pack((looked_up & 2).bool() & (digits < 15))
-    equal = (at_most ^ below)[:, 1:]  # nothing borrows from the lowest digit
-    while half := below.shape[1] // 2:
-        upper = equal[:, ::2]
-        gates = both(
-            torch.cat([upper, upper[:, 1:]], 1), torch.cat([below[:, ::2], equal[:, 1::2]], 1)
-        )
-        below, equal = below[:, 1::2] ^ gates[:, :half], gates[:, half:]
-    return ring.unpack(below[:, 0], opened.shape[1]) ^ (sign & leads)
+        The dealer's `offsets` mask each score's margin over its group's last, and its random
+        bits, `coins`, mask who won.
+        """
+        _, (offsets, coin_bits, *tables, coins, coin_offsets) = next(self._dealt)
+        queries, rivals, groups = offsets.shape
+        field = np.full((queries, groups * (rivals + 1)), _LOWEST * int(self._one), np.int16)
+        field[:, : scores.shape[1]] = scores
+        field = np.ascontiguousarray(field.reshape(queries, groups, -1).swapaxes(1, 2))
+        margins = field[:, :-1] - field[:, -1:]
+        opened = self._reveal(margins + offsets)
+        differences = pair_differences(opened)
+        behind = np.unpackbits(self._is_negative(differences, *tables), -1, differences.shape[1])
+        behind = behind.reshape(queries, -1, groups)
 
+        # beats[:, r, i] is whether i beats its r-th rival. Of two equals, the earlier wins.
+        beats = np.empty((queries, rivals, rivals + 1, groups), np.uint8)
+        first, second = np.triu_indices(rivals + 1, 1)
+        beats[:, second - 1, first] = behind ^ self._one
+        beats[:, first, second] = behind
+        wins = self._all(np.packbits(beats[:, :, :-1].reshape(queries, rivals, -1), -1))
+        won = np.unpackbits(wins, -1, rivals * groups).reshape(margins.shape)
+        last = np.bitwise_xor.reduce(won, 1, keepdims=True) ^ self._one
+        won = np.concatenate([won, last], 1).swapaxes(1, 2)
+        if groups == 1:
+            return field[:, -1], won  # no heat is left that needs the winner's score
 
-def _all(planes: Tensor) -> Tensor:
-    """The AND of XOR-shared planes, (Q, P, B) -> (Q, B), in log₂ P rounds."""
-    while half := planes.shape[1] // 2:
-        joined = both(planes[:, :half], planes[:, half : 2 * half])
-        planes = torch.cat([joined, planes[:, 2 * half :]], 1)
-    return planes[:, 0]
+        flips = np.unpackbits(self._reveal(wins ^ coin_bits), -1, rivals * groups)
+        flips = flips.reshape(margins.shape).astype(np.int16)
+        # won = flip + (1 − 2·flip)·coin, and margin = opened − offset
+        gains = flips * margins + (1 - 2 * flips) * (coins * opened - coin_offsets)
+        return field[:, -1] + gains.sum(1, dtype=np.int16), won
+
+    def _is_negative(self, opened: Array, low_tables: Array, top_tables: Array) -> Array:
+        """Shares (Q, C / 8) of the sign of int16 `opened` (Q, C) less the dealer's mask.
+
+        That is the two sign bits and the borrow of the other 15. A shared table compares one public
+        digit with the mask's without a message, and the top digit's has the mask's sign folded in.
+        """
+        top = top_tables.astype(np.uint16)
+        top |= ((top & 1) ^ self._one) << 8  # its first bit is 1 but for that sign
+        tables, value = [*low_tables.view(np.uint16).swapaxes(0, 1), top], opened.view(np.uint16)
+        below, equal = [], []
+        for place, table in enumerate(tables):
+            looked_up = (table >> ((value & 0x7FFF) >> 4 * place & 15)).astype(np.uint8)
+            below.append(np.packbits(looked_up & 2, -1))
+            equal.append(np.packbits(looked_up & 1, -1) ^ below[-1])
+        borrow = below[3] ^ self._gate(np.stack(below[:3] + equal[1:], 1))
+        negative: Array = borrow ^ np.packbits(opened < 0, -1) * self._one
+        return negative
+
+    def _all(self, planes: Array) -> Array:
+        """The AND of shared planes, (Q, P, B) -> (Q, B)."""
+        queries, _, size = planes.shape
+        for gates, inputs in _levels(planes.shape[1]):
+            padded = np.full((queries, inputs * gates, size), 255 * self._one, np.uint8)
+            padded[:, : planes.shape[1]] = planes
+            planes = self._gate(padded.reshape(queries, inputs, -1)).reshape(queries, gates, size)
+        return planes[:, 0]
+
+    def _gate(self, planes: Array) -> Array:
+        """The XOR of the next request's terms, each an AND of some planes. (Q, P, B) -> (Q, B).
+
+        It is Beaver's product for several factors, in one round: the planes are opened under
+        masks, and the dealer has shared the product of every subset of a term's masks.
+        """
+        request, (masks, products) = next(self._dealt)
+        opened = self._reveal(planes ^ masks)
+        result = np.zeros_like(planes[:, 0])
+        known = {(): np.full_like(result, 255 * self._one)}
+        known |= {(plane,): masks[:, plane] for plane in range(request.length)}
+        known |= dict(zip(request.monomials(), products.swapaxes(0, 1), strict=True))
+        for term in request.terms():
+            partial = np.stack([known[subset] for subset in subsets(term)])
+            for plane in reversed(term):
+                without, within = np.split(partial, 2)
+                partial = without & opened[:, plane] ^ within
+            result ^= partial[0]
+        return result

@@ -41,17 +41,18 @@ class Refusal(PartyLost):
 
 
 class Link:
-    """A connection to `peer` that counts its bytes, both ways, and its rounds.
+    """A connection to `peer` that counts its rounds, its `bytes` both ways, and those `sent`.
 
     A round is one flight of messages: a change of direction, or one exchange. `name` is the one
-    in the peer's certificate, or on a plain link its host.
+    in the peer's certificate. Callers on plain links cannot be told apart, and share one name.
     """
 
     def __init__(self, connection: socket.socket, peer: str, timeout: float) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.setblocking(False)
-        self.connection, self.peer, self.timeout, self.name = connection, peer, timeout, ""
-        self.rounds = self.bytes = 0
+        self.connection, self.peer, self.timeout = connection, peer, timeout
+        self.name = "this machine"
+        self.rounds = self.bytes = self.sent = 0
         self._direction = ""
 
     def send(self, words: Tensor | Sequence[int]) -> None:
@@ -61,13 +62,14 @@ class Link:
     def receive(self, *shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
         self.expect(min(shape) >= 0 and math.prod(shape) * dtype.itemsize <= MAX_FRAME)
         self._turn("in")
-        self._transfer([], [words := _empty(shape, dtype)])
+        words = _empty(shape, dtype)
+        self._transfer([], [words])
         return words
 
     def exchange(self, *tensors: Tensor) -> list[Tensor]:
         """Swap tensors of equal shapes. Were both sides to send first, full buffers would jam."""
         self.rounds, self._direction = self.rounds + 1, ""
-        received = [_empty(each.shape, each.dtype) for each in tensors]
+        received = [_empty(tensor.shape, tensor.dtype) for tensor in tensors]
         self._transfer(tensors, received)
         return received
 
@@ -77,7 +79,8 @@ class Link:
         self.send(torch.from_numpy(encoded))
 
     def receive_text(self) -> str:
-        self.expect((size := int(self.receive(1))) <= _MAX_TEXT)
+        size = int(self.receive(1))
+        self.expect(size <= _MAX_TEXT)
         return printable(self.receive(size, dtype=torch.uint8))
 
     def expect(self, plausible: bool) -> None:
@@ -107,7 +110,8 @@ class Link:
         """Both ways in one thread, since a TLS connection cannot be used from two."""
         unsent, buffers = deque(_frames(outgoing)), self._buffers(incoming)
         unfilled = next(buffers, None)
-        self.bytes += sum(_HEADER.size + each.nbytes for each in (*outgoing, *incoming))
+        self.bytes += sum(_HEADER.size + frame.nbytes for frame in (*outgoing, *incoming))
+        self.sent += sum(_HEADER.size + frame.nbytes for frame in outgoing)
         try:
             while unsent or unfilled:
                 awaited: list[int] = []
@@ -119,7 +123,8 @@ class Link:
                             unsent.popleft()
                 if unfilled:
                     with _noting(awaited, select.POLLIN):
-                        if not (count := self.connection.recv_into(unfilled)):
+                        count = self.connection.recv_into(unfilled)
+                        if not count:
                             raise ConnectionResetError
                         unfilled = unfilled[count:] or next(buffers, None)
                 if len(awaited) == tried:
@@ -132,8 +137,10 @@ class Link:
 
     def _buffers(self, incoming: Sequence[Tensor]) -> Iterator[memoryview]:
         for words in incoming:
-            yield memoryview(header := bytearray(_HEADER.size))
-            self._check_for_farewell(count := _HEADER.unpack(header)[0])
+            header = bytearray(_HEADER.size)
+            yield memoryview(header)
+            (count,) = _HEADER.unpack(header)
+            self._check_for_farewell(count)
             self.expect(count == words.numel())
             if count:
                 yield _bytes(words)

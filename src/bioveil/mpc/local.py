@@ -19,7 +19,7 @@ from bioveil.mpc.dealing import Dealer
 from bioveil.mpc.link import Link, PartyLost
 from bioveil.mpc.network import check_timeout, connected_pair
 from bioveil.mpc.server import Server
-from bioveil.mpc.templates import GalleryFiles
+from bioveil.mpc.templates import Enrolled, GalleryFiles
 
 # Not multiprocessing, which would run an unguarded script again and leaves a tracker process.
 _CHILD = "from bioveil.mpc.local import _play; _play()"
@@ -31,7 +31,7 @@ class LocalSession(Client):
     Args:
         gallery: The server's templates, (rows, length).
         mode: `fixed-gallery`, `paper` or `decision`.
-        threshold: The least cosine that the mode `decision` accepts.
+        threshold: The least cosine that the mode `decision` accepts. Default: the gallery's own.
         timeout: Seconds of silence after which a party gives up, also between two batches.
     """
 
@@ -45,6 +45,8 @@ class LocalSession(Client):
         protocols.check_mode(mode, threshold)
         check_timeout(timeout)
         gallery = ring.checked("The gallery", gallery)
+        if mode == "decision" and threshold is None:
+            Enrolled(gallery).calibrated(claimed=False)  # so that a refusal is the caller's
         with ExitStack() as stack:
             self._folder, self._enrolled = Path(tempfile.mkdtemp(prefix="bioveil-")), 0
             stack.callback(shutil.rmtree, self._folder, ignore_errors=True)
@@ -97,12 +99,13 @@ def _play() -> None:
     links = [Link(socket.socket(fileno=fd), peer, timeout) for peer, fd in descriptors.items()]
     with suppress(PartyLost):  # the client reports it
         if terms is None:
+            ring.load_kernel()
             dealer = Dealer()
             for link in links:
                 dealer.meet(link)
             return
         folder, mode, threshold = terms
         try:
-            Server(GalleryFiles(Path(folder)), mode, threshold).serve(*links)
+            Server(GalleryFiles(Path(folder)).source(), mode, threshold).serve(*links)
         finally:
             shutil.rmtree(folder, ignore_errors=True)

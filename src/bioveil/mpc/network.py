@@ -1,23 +1,56 @@
-"""How the parties find and admit each other: listening, dialling, TLS and the greeting."""
+"""How the parties find and admit each other: listening, dialling, TLS and the greeting.
 
+TLS is mutual, under a private authority. A party's one file holds its key, its certificate and the
+authority's.
+"""
+
+import queue
 import socket
 import ssl
+import threading
 import time
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
 
+import platformdirs
 import torch
 
+from bioveil import _certificates
 from bioveil._addresses import LOOPBACK, is_loopback, parse_address
 from bioveil.errors import BioveilError
-from bioveil.mpc import tls
 from bioveil.mpc.link import ROLES, Link, PartyLost, Refusal, closed_on_error
 
-WIRE_FORMAT = 2
+WIRE_FORMAT = 3
 MAX_TIMEOUT = 86_400
 _MAGIC = int.from_bytes(b"bioveil\0", "little")
-_GREETING_SECONDS = 5
+_GREETING_SECONDS, _MOST_GREETINGS = 5, 128
 _TLS_HANDSHAKE = b"\x16"
+
+
+def certificate_folder() -> Path:
+    return platformdirs.user_data_path("bioveil") / "certificates"
+
+
+def issue_certificates(folder: Path, clients: Sequence[str]) -> list[Path]:
+    """Write those files that are missing, under the folder's authority, and list them."""
+    for name in clients:
+        _certificates.check_name(name, "client", ("authority", "server", "dealer"))
+    made, authority = [], folder / "authority.pem"
+    if not authority.exists():
+        if any(folder.glob("*.pem")):
+            raise BioveilError(
+                f"{folder} holds certificates but no authority.pem, which new ones need. Put it "
+                "back, or name a new folder."
+            )
+        made.append(_certificates.write(authority, "authority", None))
+    signer = _certificates.read(authority)
+    for name in "server", "dealer", *clients:
+        path = folder / f"{name}.pem"
+        if not path.exists():
+            made.append(_certificates.write(path, "client" if name in clients else name, signer))
+    return made
 
 
 def check_timeout(timeout: float) -> None:
@@ -26,7 +59,7 @@ def check_timeout(timeout: float) -> None:
 
 
 class Endpoint:
-    """How the party `role` makes its links: with mutual TLS, or all plain.
+    """How the party `role` makes its links: with mutual TLS, or all plain on loopback.
 
     Args:
         addresses: All that it will listen on or dial. If one is not loopback, the certificate
@@ -34,50 +67,39 @@ class Endpoint:
     """
 
     def __init__(
-        self, role: str, addresses: Sequence[str], timeout: float, certificate: tls.File = None
+        self,
+        role: str,
+        addresses: Sequence[str],
+        timeout: float,
+        certificate: str | Path | None = None,
     ) -> None:
         check_timeout(timeout)
-        self._role, self._timeout = role, timeout
+        self._role, self.timeout = role, timeout
+        self._dialling: ssl.SSLContext | None = None
+        self._listening: ssl.SSLContext | None = None
         remote = [address for address in addresses if not is_loopback(address)]
-        if remote and not certificate and (own := tls.folder() / f"{role}.pem").exists():
-            certificate = own
         if remote and not certificate:
-            warnings.warn(
-                f"{remote[0]} is not loopback, and without a certificate anyone on the network can "
-                "read the links or join them. Run `bioveil party certificates`.",
-                stacklevel=2,
-            )
-        self._tls = tls.Contexts(certificate) if certificate else None
-
-    def accept(self, listener: socket.socket, roles: Sequence[str], absent: str = "") -> Link:
-        """The next caller of one of these roles. Others are turned away, with a warning.
-
-        `absent` names who is missing if the timeout passes. Without it the wait has no end.
-        """
-        deadline = time.monotonic() + self._timeout
-        while True:
-            try:
-                listener.settimeout(max(deadline - time.monotonic(), 1e-3) if absent else None)
-                connection, (host, *_) = listener.accept()
-            except ConnectionError:
-                continue
-            except TimeoutError as error:
-                raise PartyLost(
-                    roles[0],
-                    f"No {absent} arrived within {self._timeout:g} s. Check the addresses, or "
-                    "raise the timeout.",
-                ) from error
-            try:
-                with connection:
-                    return self._admit(connection, host, roles)
-            except (BioveilError, OSError) as error:
-                # Not `warn`, whose record of each distinct message would grow for ever.
-                text = f"A caller from {host} was turned away: {error}"
-                warnings.warn_explicit(text, UserWarning, __file__, 0)
+            certificate = certificate_folder() / f"{role}.pem"
+            if not certificate.exists():
+                raise BioveilError(
+                    f"{remote[0]} is not loopback, so the links need TLS. Make certificates with "
+                    f"`bioveil party certificates`, and name the {role}'s with --certificate."
+                )
+        if not certificate:
+            return
+        path = Path(certificate).expanduser()
+        try:
+            self._dialling = _certificates.tls_context(path, path)
+            self._listening = _certificates.tls_context(path, path, listening=True)
+        except OSError as error:
+            raise BioveilError(
+                f"Cannot use {path} as a certificate ({error}). Give a file that `bioveil party "
+                "certificates` made."
+            ) from error
 
     def dial(self, address: str, peer: str) -> Link:
         """Connect to `peer`, which may start later than we do."""
-        target, deadline = parse_address(address), time.monotonic() + self._timeout
+        target, deadline = parse_address(address), time.monotonic() + self.timeout
         while True:
             try:
                 connection = socket.create_connection(
@@ -88,23 +110,23 @@ class Endpoint:
                 if time.monotonic() >= deadline:
                     raise PartyLost(
                         peer,
-                        f"No {peer} answered at {address} within {self._timeout:g} s ({error}). "
+                        f"No {peer} answered at {address} within {self.timeout:g} s ({error}). "
                         "Start it, check the address, or raise the timeout.",
                     ) from error
                 time.sleep(0.1)
         try:
-            if self._tls:
-                connection.settimeout(self._timeout)
-                connection = self._tls.dialling.wrap_socket(connection)
-            link = Link(connection, peer, self._timeout)
+            if self._dialling:
+                connection.settimeout(self.timeout)
+                connection = self._dialling.wrap_socket(connection)
+            link = Link(connection, peer, self.timeout)
             with closed_on_error(link):
-                found = self._greet(link)
-                if found != peer:
-                    raise BioveilError(f"{address} is the {found}'s address, and not the {peer}'s.")
+                role = self._greet(link)
+                if role != peer:
+                    raise BioveilError(f"{address} is the {role}'s address, and not the {peer}'s.")
                 link.receive(0)  # its welcome
         except (PartyLost, OSError) as error:
             cause = error.__cause__ if isinstance(error, PartyLost) else error
-            if not (self._tls and cause):
+            if not (self._dialling and cause):
                 raise
             remedy = "Give all three parties certificates of one authority"
             if isinstance(cause, TimeoutError):
@@ -113,21 +135,22 @@ class Endpoint:
             raise PartyLost(peer, message) from error
         return link
 
-    def _admit(self, connection: socket.socket, host: str, roles: Sequence[str]) -> Link:
-        connection.settimeout(hurry := min(self._timeout, _GREETING_SECONDS))
-        if self._tls and connection.recv(1, socket.MSG_PEEK) == _TLS_HANDSHAKE:
-            link = Link(self._tls.listening.wrap_socket(connection, True), "caller", hurry)
+    def admit(self, connection: socket.socket, roles: Sequence[str]) -> Link:
+        """Greet a caller, who must have one of these roles."""
+        hurry = min(self.timeout, _GREETING_SECONDS)
+        connection.settimeout(hurry)
+        if self._listening and connection.recv(1, socket.MSG_PEEK) == _TLS_HANDSHAKE:
+            link = Link(self._listening.wrap_socket(connection, True), "caller", hurry)
         else:
             link = Link(socket.socket(fileno=connection.detach()), "caller", hurry)
         with closed_on_error(link):
-            link.name = host
             link.peer = self._greet(link)
-            if self._tls and not isinstance(link.connection, ssl.SSLSocket):
+            if self._listening and not isinstance(link.connection, ssl.SSLSocket):
                 raise Refusal(link.peer, f"The {self._role} requires TLS. Give --certificate.")
             if link.peer not in roles:
                 raise Refusal(link.peer, f"The {self._role} expects no {link.peer}.")
             link.send(torch.empty(0, dtype=torch.int64))
-        link.timeout = self._timeout
+        link.timeout = self.timeout
         return link
 
     def _greet(self, link: Link) -> str:
@@ -142,26 +165,93 @@ class Endpoint:
                 "the same bioveil on both."
             )
         if isinstance(link.connection, ssl.SSLSocket):
-            certified, link.name = tls.holder(link.connection)
+            certificate: Any = link.connection.getpeercert()
+            subject = dict(field for fields in certificate["subject"] for field in fields)
+            certified = subject.get("organizationalUnitName", "stranger")
+            link.name = subject.get("commonName", "")
             if certified != peer:
                 link.peer = peer
                 raise Refusal(peer, f"The {peer} has a {certified}'s certificate. Give it its own.")
         return peer
 
 
-def listen(address: str) -> socket.socket:
-    host, port = parse_address(address)
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family)
-    except OSError as error:
-        raise BioveilError(f"Cannot listen on {address}: {error}. Choose another.") from error
+class Door:
+    """Listens at `address`, and greets each caller in a thread, so that none holds up another.
+
+    Callers that have none of these `roles` are turned away, and `say` hears why.
+    """
+
+    def __init__(
+        self, endpoint: Endpoint, address: str, roles: Sequence[str], say: Callable[[str], object]
+    ) -> None:
+        host, port = parse_address(address)
+        try:
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            self._listener = socket.create_server((host, port), family=family)
+        except OSError as error:
+            raise BioveilError(f"Cannot listen on {address}: {error}. Choose another.") from error
+        host, port = self._listener.getsockname()[:2]
+        self.address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        self._endpoint, self._roles, self._say = endpoint, roles, say
+        self._admitted = queue.SimpleQueue[Link]()
+        self._greeted: list[socket.socket] = []  # those whose greeting goes on, the oldest first
+        self._lock, self._closed = threading.Lock(), False
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def next(self, absent: str = "") -> Link:
+        """The next caller. `absent` names who is missing at the timeout, and without it none is."""
+        try:
+            return self._admitted.get(timeout=self._endpoint.timeout if absent else None)
+        except queue.Empty as error:
+            raise PartyLost(
+                self._roles[0],
+                f"No {absent} arrived within {self._endpoint.timeout:g} s. Check the addresses, "
+                "or raise the timeout.",
+            ) from error
+
+    def close(self) -> None:
+        self._closed = True
+        with suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _listen(self) -> None:
+        while not self._closed:
+            try:
+                caller, (host, *_) = self._listener.accept()
+            except OSError:  # the caller has left, or no file can be opened just now
+                time.sleep(0.05)
+                continue
+            with self._lock:
+                self._greeted.append(caller)
+                if len(self._greeted) > _MOST_GREETINGS:
+                    with suppress(OSError):
+                        self._greeted.pop(0).shutdown(socket.SHUT_RDWR)
+            threading.Thread(target=self._greet, args=(caller, host), daemon=True).start()
+
+    def _greet(self, caller: socket.socket, host: str) -> None:
+        try:
+            with caller.dup() as connection:  # TLS takes a socket over, and `caller` must stay
+                self._admitted.put(self._endpoint.admit(connection, self._roles))
+        except (BioveilError, OSError) as error:
+            self._say(f"A caller from {host} was turned away: {error}")
+        finally:
+            with self._lock, caller, suppress(ValueError):
+                self._greeted.remove(caller)
 
 
 def connected_pair() -> tuple[socket.socket, socket.socket]:
     """Both ends of a loopback connection that no other user of the machine can have joined."""
     with socket.create_server((LOOPBACK, 0)) as listener:
         near = socket.create_connection(listener.getsockname())
-        while (far := listener.accept())[1] != near.getsockname():
-            far[0].close()
-    return near, far[0]
+        while True:
+            far, origin = listener.accept()
+            if origin == near.getsockname():
+                return near, far
+            far.close()

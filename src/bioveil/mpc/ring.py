@@ -3,17 +3,15 @@
 Nothing is ever truncated inside the ring, where CrypTen's division silently corrupts some values.
 A dot product keeps the square of the scale until the client has it.
 
-Q queries, N gallery rows, L template length, W bytes of a label, G groups of K, C comparisons.
+Q queries, N gallery rows, L template length, W bytes of a label.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
 from typing import Any
 
 import numba
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -22,12 +20,13 @@ from bioveil.errors import BioveilError
 
 BITS = 20  # a cosine is off by at most 1.5·√L / 2^BITS
 # Rounding lengthens a row by at most √MAX_LENGTH / 2 = 32. So the difference of two scores, at
-# most 2·(NARROW_SCALE + 32)², stays below 2³¹. A cosine is off by at most √L / 32,000.
-NARROW_SCALE = 32_700
+# most 2·(NARROW_SCALE + 32)², stays below 2³⁰. A cosine is off by at most √L / 23,000.
+NARROW_SCALE = 23_100
 MAX_ROWS = (1 << 20) - 1
 MAX_LENGTH = 4096
 MAX_ELEMENTS = 1 << 29  # each party holds this many int64: 4.3 GB
 BLOCK_ELEMENTS = 1 << 22
+_launching = threading.Lock()  # numba's default pool serves one thread at a time
 
 
 def check_shape(what: str, shape: tuple[int, ...], length: int | None = None) -> None:
@@ -52,17 +51,14 @@ def checked(what: str, templates: Tensor, length: int | None = None) -> Tensor:
         raise BioveilError(f"{what} must hold floating-point numbers, got {templates.dtype}.")
     templates = templates.detach().cpu().to(torch.promote_types(templates.dtype, torch.float32))
     lengths = torch.cat([norms(block) for block in blocks(templates)])
-    if len(unusable := (~lengths.isfinite() | (lengths == 0)).nonzero()):
+    unusable = (~lengths.isfinite() | (lengths == 0)).nonzero()
+    if len(unusable):
         raise BioveilError(f"{what} has a row that is zero or not finite: {int(unusable[0])}.")
     return templates
 
 
-def block_rows(length: int) -> int:
-    return BLOCK_ELEMENTS // length
-
-
 def blocks(templates: Tensor) -> list[Tensor]:
-    return list(templates.split(block_rows(templates.shape[1])))
+    return list(templates.split(BLOCK_ELEMENTS // templates.shape[1]))
 
 
 def norms(templates: Tensor) -> Tensor:
@@ -85,32 +81,15 @@ def decode(dots: Tensor) -> Tensor:
 
 
 def products(queries: Tensor, rows: Tensor) -> Tensor:
-    """(Q, L) and (N, L) -> (Q, N), wrapping round. torch has no fast product of integers."""
+    """(Q, L) and (N, L) -> (Q, N), wrapping round. torch is fast at that only in 32 bits."""
+    if rows.dtype == torch.int32:
+        return (rows @ queries.T).T.contiguous()
     out = torch.empty(len(queries), len(rows), dtype=rows.dtype)
     # Unsigned, since the compiler may assume that signed numbers never overflow.
-    unsigned = torch.uint64 if rows.dtype == torch.int64 else torch.uint32
-    _jit.launch(_products_kernel, *(x.contiguous().view(unsigned) for x in (queries, rows, out)))
+    unsigned = [x.contiguous().view(torch.uint64) for x in (queries, rows, out)]
+    with _launching:
+        _jit.launch(_products_kernel, *unsigned)
     return out
-
-
-@contextmanager
-def one_thread() -> Iterator[None]:
-    """For many small steps, between which idle threads would spin on the other parties' cores."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
-
-
-def pack(bits: Tensor) -> Tensor:
-    """Eight bits of the last dimension to a byte, so that one operation serves eight."""
-    return torch.from_numpy(np.packbits(bits.numpy(), -1))
-
-
-def unpack(packed: Tensor, count: int) -> Tensor:
-    return torch.from_numpy(np.unpackbits(packed.numpy(), -1, count))
 
 
 def packed_size(count: int) -> int:
@@ -118,28 +97,16 @@ def packed_size(count: int) -> int:
 
 
 def pick(packed: Tensor, labels: Tensor) -> Tensor:
-    """The XOR of the labels (N, W) whose bits (Q, N / 8) are set. -> (Q, W)."""
-    rows = (labels.numpy().compress(bits, 0) for bits in unpack(packed, len(labels)).numpy())
-    return torch.from_numpy(np.stack([np.bitwise_xor.reduce(each) for each in rows]))
-
-
-def pair_differences(values: Tensor) -> Tensor:
-    """xᵢ − xⱼ for all i < j, with a last x of zero added. (Q, K − 1, G) -> (Q, pairs·G)."""
-    values = F.pad(values, (0, 0, 0, 1))
-    first, second = torch.triu_indices(values.shape[1], values.shape[1], 1)
-    return (values[:, first] - values[:, second]).flatten(1)
-
-
-def digits(values: Tensor) -> tuple[Tensor, Tensor]:
-    """int32 (Q, C) -> its low 31 bits in base 16, lowest first, (Q, 8, C), and its sign bit."""
-    shifts = torch.arange(0, 32, 4, dtype=torch.int32)[:, None]
-    return ((values & 0x7FFFFFFF)[:, None] >> shifts).bitwise_and_(15).short(), values < 0
+    """The XOR of the labels (N, W) whose bits (Q, N / 8) are set. -> (Q, W). 8 divides W."""
+    words = labels.numpy().view(np.uint64)
+    chosen = np.unpackbits(packed.numpy(), -1, len(labels))
+    picked = np.stack([np.bitwise_xor.reduce(words.compress(bits, 0)) for bits in chosen])
+    return torch.from_numpy(picked.view(np.uint8))
 
 
 def load_kernel() -> None:
     """Compile or load it now, so that no query is charged for that."""
-    for dtype in torch.int64, torch.int32:
-        products(*torch.zeros(2, 1, 1, dtype=dtype))
+    products(*torch.zeros(2, 1, 1, dtype=torch.int64))
 
 
 @_jit.kernel

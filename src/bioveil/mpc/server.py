@@ -1,45 +1,121 @@
-"""The server: it holds the gallery, and chooses what each client may learn.
+"""The server: it holds the gallery, and chooses what each client may learn."""
 
-N gallery rows, L template length, W bytes of a label.
-"""
-
+import hashlib
+import secrets
+import sqlite3
+import threading
 import time
-from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
+import platformdirs
 import torch
 from torch import Tensor
 
+from bioveil import files
 from bioveil.errors import BioveilError
 from bioveil.mpc import protocols, ring
-from bioveil.mpc.dealing import TICKET_WORDS, Kind, Request
-from bioveil.mpc.engine import Party
-from bioveil.mpc.link import MAX_FRAME, Link, Refusal, closed_on_error
-from bioveil.mpc.templates import Source
+from bioveil.mpc.dealing import TICKET_WORDS, Kind, Request, Supply
+from bioveil.mpc.link import Link, Refusal, closed_on_error
+from bioveil.mpc.templates import Blocks, Source
+from bioveil.names import folded
 
-_HOUR = 3600
+# Fewer than the audit's bisection needs to copy a template of 512 numbers.
+QUERIES_A_DAY = 1000
+_HOUR, _DAY = 3600, 86_400
+_LEDGER_FORMAT = 1
 
 
-class _Block(NamedTuple):
-    rows: Tensor
+class Ledger:
+    """What outlasts a restart of the server of this `gallery`: its secret, and who asked when.
+
+    `hourly` is each client's most queries in any hour, in place of QUERIES_A_DAY.
+    """
+
+    def __init__(self, gallery: Path, hourly: int | None = None) -> None:
+        self._limit, self._seconds = (hourly, _HOUR) if hourly else (QUERIES_A_DAY, _DAY)
+        self.allowance = f"{self._limit:,} queries {'an hour' if hourly else 'a day'}"
+        name = hashlib.sha256(bytes(gallery.resolve())).hexdigest()[:32]
+        self.path = platformdirs.user_data_path("bioveil") / "servers" / f"{name}.db"
+        files.make_folder(self.path.parent)
+        self.path.touch(0o600)
+        with self._opened() as db:
+            db.execute("CREATE TABLE IF NOT EXISTS server (format INTEGER, secret BLOB)")
+            db.execute("CREATE TABLE IF NOT EXISTS asked (client TEXT, time REAL, queries INTEGER)")
+            stored = db.execute("SELECT format, secret FROM server").fetchone()
+            if stored is None:
+                stored = _LEDGER_FORMAT, secrets.token_bytes(32)
+                db.execute("INSERT INTO server VALUES (?, ?)", stored)
+        files.check_format(self.path, stored[0], _LEDGER_FORMAT)
+        self.secret: bytes = stored[1]
+
+    def charge(self, client: str, queries: int) -> None:
+        """Count these queries, or refuse them all."""
+        now = time.time()
+        with self._opened() as db:
+            db.execute("DELETE FROM asked WHERE time <= ?", [now - _DAY])
+            recent = "SELECT TOTAL(queries) FROM asked WHERE client = ? AND time > ?"
+            (spent,) = db.execute(recent, [client, now - self._seconds]).fetchone()
+            left = max(0, self._limit - int(spent))
+            if queries > left:
+                raise Refusal(
+                    "client",
+                    f"The server allows {client} {self.allowance}, and {left:,} are left. Ask "
+                    "again later, or have its --max-queries raised.",
+                )
+            db.execute("INSERT INTO asked VALUES (?, ?, ?)", [client, now, queries])
+
+    @contextmanager
+    def _opened(self) -> Iterator[sqlite3.Connection]:
+        try:
+            with closing(sqlite3.connect(self.path, timeout=60)) as db, db:
+                db.execute("BEGIN IMMEDIATE")
+                yield db
+        except sqlite3.Error as error:
+            raise BioveilError(
+                f"Cannot count queries in {self.path}: {error}. Make room on its disk, or if it "
+                "is damaged, delete it."
+            ) from error
+
+
+class Edition(NamedTuple):
+    """The gallery as it is served at one moment. Every session shares it, and none changes it."""
+
+    blocks: Blocks
     norms: Tensor
+    terms: str
+    threshold: float
+    claim_threshold: float
+    people: dict[str, tuple[int, str]]  # each one's row and name, by the folded name
 
 
 class Server:
-    """Serves one session after another. `limit` is each client's most queries in any hour."""
+    """Serves sessions, which may run side by side in threads.
+
+    Args:
+        threshold: Of the mode `decision`. Default: the gallery's own, set anew at each change.
+        ledger: Without one, queries are not limited, and the gallery's masks end with the server.
+        say: Hears of changes to the gallery.
+    """
 
     def __init__(
-        self, source: Source, mode: str, threshold: float | None, limit: int | None = None
+        self,
+        source: Source,
+        mode: str,
+        threshold: float | None = None,
+        ledger: Ledger | None = None,
+        say: Callable[[str], object] = str,
     ) -> None:
-        ring.load_kernel()
-        self.source, self.mode, self.threshold, self._limit = source, mode, threshold, limit
-        self._blocks: list[_Block] = []
-        self._edition = source.edition
-        self._recent: deque[tuple[float, str, int]] = deque()
-        self._spent = Counter[str]()
-        self.gallery()
+        protocols.check_mode(mode, threshold)
+        if mode != "decision":
+            ring.load_kernel()
+        self.mode, self.ledger = mode, ledger
+        self._source, self._threshold, self._say = source, threshold, say
+        self._secret = ledger.secret if ledger else secrets.token_bytes(32)
+        self._reading, self._stamp = threading.Lock(), source.stamp()
+        self._edition: Edition | None = self._read()
 
     def serve(self, client: Link, dealer: Link) -> int:
         """One session, under masks of its own. Returns how many queries it answered."""
@@ -49,131 +125,125 @@ class Server:
         dealer.close()
         return answered
 
-    def gallery(
-        self, claim: str = "", new_session: bool = False
-    ) -> tuple[list[_Block], Sequence[str]]:
-        """The rows and their names as they are now, or only the claimed person's."""
-        new = self.source.new_templates(new_session)
-        if self._edition != self.source.edition:
-            self._blocks, self._edition = [], self.source.edition
-        if len(new):
-            self._blocks += [self._encoded(rows) for rows in ring.blocks(new)]
-        if not self._blocks:
-            raise Refusal("client", "The server has no one to match against. See its output.")
+    def edition(self, claim: str = "") -> Edition:
+        """The gallery as it is now, or only the claimed person's row."""
+        with self._reading:
+            stamp = self._source.stamp()
+            if stamp != self._stamp or self._edition is None:
+                # What was read before may hold someone who has since been revoked.
+                self._stamp, self._edition = stamp, None
+                try:
+                    self._edition = self._read()
+                except BioveilError as error:
+                    self._say(str(error))
+                    message = "The server has no one to match against. See its output."
+                    raise Refusal("client", message) from error
+            edition = self._edition
         if not claim:
-            return self._blocks, self.source.names
-        if (row := self.source.row_of(claim)) is None:
+            return edition
+        if folded(claim) not in edition.people:
             raise Refusal("client", f"No {claim} is enrolled at the server.")
-        names = self.source.names[row : row + 1]
-        for rows, norms in self._blocks:
-            if row < len(rows):
-                return [_Block(rows[row : row + 1], norms[row : row + 1])], names
-            row -= len(rows)
-        raise AssertionError("a source names only its rows")
+        row, name = edition.people[folded(claim)]
+        blocks = Blocks(edition.blocks.rows[row : row + 1], [name], self._secret + b"claim")
+        return edition._replace(blocks=blocks, threshold=edition.claim_threshold)
 
-    def charge(self, name: str, queries: int) -> None:
-        """Before the answer begins, so that a client gains nothing by hanging up."""
-        if self._limit is None:
-            return
-        while self._recent and self._recent[0][0] <= time.monotonic() - _HOUR:
-            _, who, count = self._recent.popleft()
-            self._spent -= Counter({who: count})
-        if queries > (left := self._limit - self._spent[name]):
-            raise Refusal(
-                "client",
-                f"The server allows {name} {self._limit:,} queries an hour, and {left:,} are left. "
-                "Ask again later.",
-            )
-        self._recent.append((time.monotonic(), name, queries))
-        self._spent[name] += queries
+    def _read(self) -> Edition:
+        enrolled = self._source.read()
+        templates, names = enrolled.templates, enrolled.names
+        threshold = claim_threshold = self._threshold or 0.0
+        if self.mode == "decision" and self._threshold is None:
+            threshold = enrolled.calibrated(claimed=False)
+            claim_threshold = enrolled.calibrated(claimed=True) if names else threshold
+            self._say(f"The threshold for these {len(templates):,} is {threshold:.4f}.")
+        word = torch.int32 if self.mode == "decision" else torch.int64
+        rows = torch.empty(templates.shape, dtype=word)
+        for block, encoded in zip(ring.blocks(templates), ring.blocks(rows), strict=True):
+            encoded[:] = self._encoded(block)
+        norms = torch.cat([ring.norms(block) for block in ring.blocks(templates)])
+        people = {folded(name): (row, name) for row, name in enumerate(names)}
+        blocks = Blocks(rows, names, self._secret)
+        return Edition(blocks, norms, enrolled.terms, threshold, claim_threshold, people)
 
-    def _encoded(self, templates: Tensor) -> _Block:
-        norms = ring.norms(templates)
+    def _encoded(self, templates: Tensor) -> Tensor:
         if self.mode == "decision":
-            return _Block(ring.encode_narrow(templates), norms)
-        # `paper` takes out only a power of two, so that any range of C fits the fixed point.
-        divisors = norms / norms.frexp().mantissa if self.mode == "paper" else norms
-        return _Block(ring.encode(templates, divisors), norms)
+            return ring.encode_narrow(templates)
+        norms = ring.norms(templates)
+        if self.mode == "paper":
+            # It takes out only a power of two, so that any range of C fits the fixed point.
+            return ring.encode(templates, norms / norms.frexp().mantissa)
+        return ring.encode(templates, norms)
 
 
 class _Session:
+    """Between two batches it holds no gallery, so an idle client keeps no old one in memory."""
+
     def __init__(self, server: Server, client: Link, dealer: Link) -> None:
         self._server, self._client, self._dealer = server, client, dealer
         ticket, self._claim = client.receive(TICKET_WORDS), client.receive_text()
         client.expect(bool(ticket.any()))
         dealer.send(ticket)
-        party = Party("server", client, dealer)
-        self._supply, self._matcher = (
-            party.supply,
-            protocols.Matcher(party, server.mode, server.threshold),
-        )
-        server.gallery(self._claim, new_session=True)
-        self._edition, self._terms = server.source.edition, server.source.terms
-        client.send([protocols.MODES.index(server.mode), server.source.length])
+        self._supply, self._digest = Supply(dealer, "server"), b""
+        self._matcher = protocols.Matcher("server", client, self._supply, server.mode)
+        edition = server.edition(self._claim)
+        self._length, self._terms = edition.blocks.rows.shape[1], edition.terms
+        client.send([protocols.MODES.index(server.mode), self._length])
         client.send_text(self._terms)
 
     def run(self) -> int:
-        client, matcher, answered = self._client, self._matcher, 0
+        client, answered = self._client, 0
         while (count := int(client.receive(1))) != protocols.END:
-            if ahead := count == protocols.PREPARE and self._server.mode == "decision":
-                count = int(client.receive(1))
-            client.expect(ahead <= count <= ring.MAX_ROWS)
-            if count and not ahead:
-                self._server.charge(client.name, count)
-            self._send_changes()
-            if ahead:
-                matcher.prepare(matcher.batch_sizes(count)[0])
+            if count == protocols.PREPARE and self._server.mode == "decision":
+                self._prepare(int(client.receive(1)))
             else:
-                for size in matcher.batch_sizes(count):
-                    matcher.answer(matcher.gallery[0].new_zeros(size, self._server.source.length))
+                self._answer(count)
                 answered += count
-            if count:
-                self._send_tally()
         self._dealer.send(Request(Kind.END))
         return answered
 
-    def _send_changes(self) -> None:
-        matcher, source = self._matcher, self._server.source
-        blocks, names = self._server.gallery(self._claim)
-        if source.terms != self._terms:
-            raise Refusal("client", "The server's gallery has a new key or model. Ask again.")
-        anew, self._edition = self._edition != source.edition, source.edition
-        new = blocks if anew else blocks[len(matcher.gallery) :]
-        self._client.send([sum(len(block.rows) for block in new) * (-1 if anew else 1)])
-        if not new:
-            return
-        matcher.change_gallery(anew)
-        if anew:
-            self._masks(Request(Kind.FORGET))
-        for rows, norms in new:
-            self._client.send([len(rows)])
-            if self._server.mode == "paper":
-                self._client.send(norms.view(torch.int64))
-            else:
-                request = Request(Kind.GALLERY, len(rows), source.length, 1, rows.itemsize == 4)
-                self._client.send(rows - self._masks(request)[0])
-            matcher.gallery.append(rows)
-        if self._server.mode == "decision":
-            matcher.labels = labels = _labels(matcher.rows, names)
-            self._client.send([labels.shape[1]])
-            self._client.send(labels ^ self._masks(Request(Kind.LABELS, *labels.shape))[0])
+    def _prepare(self, count: int) -> None:
+        self._client.expect(0 < count <= ring.MAX_ROWS)
+        gallery = self._send_changes()
+        self._matcher.prepare(gallery, self._matcher.batch_sizes(gallery, count)[0])
         self._send_tally()
 
-    def _masks(self, request: Request) -> list[Tensor]:
-        masks = self._supply.masks(request)
-        self._supply.products(request)
-        return masks
+    def _answer(self, count: int) -> None:
+        self._client.expect(0 <= count <= ring.MAX_ROWS)
+        if count and self._server.ledger:  # first, so that a client gains nothing by hanging up
+            self._server.ledger.charge(self._client.name, count)
+        gallery = self._send_changes()
+        for size in self._matcher.batch_sizes(gallery, count):
+            self._matcher.answer(gallery, gallery.rows.new_zeros(size, self._length))
+        if count:
+            self._send_tally()
+
+    def _send_changes(self) -> protocols.Gallery:
+        """Bring the client and the dealer up to date. Returns the gallery that they then have."""
+        client, edition = self._client, self._server.edition(self._claim)
+        blocks = edition.blocks
+        if (edition.terms, blocks.rows.shape[1]) != (self._terms, self._length):
+            raise Refusal("client", "The server's gallery has a new key or model. Ask again.")
+        if blocks.digest == self._digest:
+            client.send([0])
+        else:
+            self._digest, self._matcher.prepared = blocks.digest, None
+            client.send([len(blocks.rows)])
+            if self._server.mode == "paper":
+                client.send(edition.norms.view(torch.int64))
+            else:
+                self._send_blocks(blocks)
+            self._send_tally()
+        return protocols.Gallery(blocks.rows, blocks.names, edition.threshold)
+
+    def _send_blocks(self, blocks: Blocks) -> None:
+        """List them all, and send those that the client lacks."""
+        client, count = self._client, len(blocks.ids)
+        client.send([count, blocks.names.shape[1]])
+        client.send(blocks.ids)
+        client.send(blocks.sizes.to(torch.uint8))
+        self._supply.register(blocks.request, blocks.keys, blocks.sizes)
+        for block in client.receive(count, dtype=torch.uint8).nonzero()[:, 0].tolist():
+            for masked in blocks.masked(block):
+                client.send(masked)
 
     def _send_tally(self) -> None:
         self._client.send([self._supply.nanoseconds, self._dealer.bytes])
-
-
-def _labels(rows: int, names: Sequence[str]) -> Tensor:
-    """Each row's number from 1, and its name padded with zeros. -> (N, W)."""
-    columns = [np.arange(1, rows + 1, dtype=f"<u{protocols.ROW_BYTES}")]
-    if names:
-        columns.append(np.array([name.encode() for name in names]))
-    labels = np.hstack([column.view(np.uint8).reshape(rows, -1) for column in columns])
-    if labels.size > MAX_FRAME:
-        raise BioveilError(f"{max(names, key=len)} is too long a name for {rows:,} rows.")
-    return torch.from_numpy(labels)

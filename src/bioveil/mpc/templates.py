@@ -1,25 +1,34 @@
-"""A server's templates, and reading them from .npy and .npz files without unpickling."""
+"""A server's templates: where they come from, and the masked blocks in which clients get them.
 
+N gallery rows, L template length, W bytes of a name, K blocks.
+"""
+
+import hashlib
+import hmac
 import math
 import os
-import warnings
 import zipfile
 import zlib
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from tokenize import TokenError
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 import torch
 from numpy.lib import format as npy
 from torch import Tensor
 
+from bioveil import calibration
 from bioveil.errors import BioveilError
 from bioveil.files import check_format
 from bioveil.mpc import ring
+from bioveil.mpc.dealing import KEY_WORDS, Kind, Request, block_masks
+from bioveil.mpc.link import MAX_FRAME
 
+ID_WORDS = 2
+_MEAN_BLOCK, _LARGEST_BLOCK = 16, 64  # rows
+_NAME_STEP = 64  # bytes, so that a longer name seldom changes every block
 _SUFFIXES = ".npy", ".npz"
 _EMBEDDINGS_FORMAT = 1
 _DAMAGED = OSError, ValueError, KeyError, EOFError, TokenError, zipfile.BadZipFile, zlib.error
@@ -58,74 +67,137 @@ def _read_array(what: str, file: IO[bytes], length: int | None) -> Tensor:
     return ring.checked(what, torch.from_numpy(array))
 
 
-class Source(ABC):
-    """Where a server's templates come from.
+class Enrolled(NamedTuple):
+    """A gallery as it is at one moment.
 
     Attributes:
-        edition: Rises when the rows given so far no longer hold, and all are given again.
         names: Of all the rows, if they have any.
         terms: What a client must know to make its queries.
+        threshold: Gives the gallery's own, for a search or for a `claimed` name. Default: the rule
+            of `bioveil.calibration`, on the templates alone.
     """
 
-    length = edition = 0
+    templates: Tensor
     names: Sequence[str] = ()
-    terms = ""
+    terms: str = ""
+    threshold: Callable[[bool], float] | None = None
 
-    @abstractmethod
-    def new_templates(self, new_session: bool = False) -> Tensor:
-        """The rows that no earlier call of this edition returned."""
+    def calibrated(self, claimed: bool) -> float:
+        if self.threshold:
+            return self.threshold(claimed)
+        if len(self.templates) < calibration.LEAST_PEOPLE:
+            raise BioveilError(
+                f"A gallery of fewer than {calibration.LEAST_PEOPLE} rows cannot set its own "
+                "threshold. Give a threshold, a cosine from -1 to 1."
+            )
+        unit = [block / ring.norms(block)[:, None] for block in ring.blocks(self.templates)]
+        unit_rows = torch.cat([block.float() for block in unit])
+        return calibration.search_threshold(unit_rows, claimed=claimed)
 
-    def row_of(self, name: str) -> int | None:
-        return None
+
+class Source(NamedTuple):
+    """Where a server's gallery comes from. It is `read` again whenever its `stamp` changes."""
+
+    read: Callable[[], Enrolled]
+    stamp: Callable[[], object] = lambda: None
 
 
-class GalleryFiles(Source):
-    """A file of templates, or a folder of them that may change. Rows follow the files' names.
+class GalleryFiles:
+    """A file of templates, or a folder of them that may change.
 
-    `announce` hears which rows each file became.
+    Rows follow the files' names, and files that come later are appended. `say` hears which rows
+    each file became.
     """
 
-    def __init__(self, path: Path, announce: Callable[[Path, range], object] | None = None) -> None:
-        self._path, self._announce = path, announce
+    def __init__(self, path: Path, say: Callable[[str], object] = str) -> None:
+        self._path, self._say = path, say
         self._enrolled: dict[Path, object] = {}
-        self._waiting: list[Tensor] = []
-        self._rows = 0
-        for file in self._new_files():
-            self._enrol(file)
-        if not self._rows:
-            raise BioveilError(f"{path} holds no .npy or .npz file of templates.")
+        self._started = False
 
-    def new_templates(self, new_session: bool = False) -> Tensor:
-        """A bad new file waits, as it may be half copied.
+    def source(self) -> Source:
+        return Source(self._read, self._stamps)
 
-        A file that has gone or changed renumbers the rows, so that waits for a new session.
-        """
-        if new_session and any(stamp(file) != then for file, then in self._enrolled.items()):
-            self._enrolled, self._waiting, self._rows = {}, [], 0
-            self.edition += 1
-        for file in self._new_files():
+    def _stamps(self) -> dict[Path, object]:
+        if not self._path.is_dir():
+            return {self._path: stamp(self._path)}
+        files = sorted(file for file in self._path.glob("[!.]*") if file.suffix in _SUFFIXES)
+        return {file: stamp(file) for file in files}
+
+    def _read(self) -> Enrolled:
+        stamps, parts, rows = self._stamps(), list[Tensor](), 0
+        if any(stamps.get(file) != then for file, then in self._enrolled.items()):
+            self._enrolled = {}
+        for file in self._enrolled | stamps:
             try:
-                self._enrol(file)
+                templates = read_templates(file, parts[0].shape[1] if parts else None)
+                shape = rows + len(templates), templates.shape[1]
+                ring.check_shape(f"With {file} the gallery", shape)
             except BioveilError as error:
-                warnings.warn(f"Not enrolled: {error}", stacklevel=1)
-        waiting, self._waiting = self._waiting, []
-        return torch.cat(waiting) if waiting else torch.empty(0, self.length)
+                if not self._started:
+                    raise
+                self._say(f"Not enrolled until it changes: {error}")  # it may be half copied
+                continue
+            if file not in self._enrolled:
+                self._say(f"Rows {rows} to {shape[0] - 1} are {file}.")
+            self._enrolled[file], rows = stamps[file], shape[0]
+            parts.append(templates)
+        if not parts:
+            raise BioveilError(f"{self._path} holds no .npy or .npz file of templates.")
+        self._started = True
+        return Enrolled(torch.cat(parts) if len(parts) > 1 else parts[0])
 
-    def _new_files(self) -> list[Path]:
-        found = [self._path]
-        if self._path.is_dir():
-            found = sorted(f for f in self._path.glob("[!.]*") if f.suffix in _SUFFIXES)
-        return [file for file in found if file not in self._enrolled]
 
-    def _enrol(self, file: Path) -> None:
-        read, templates = stamp(file), read_templates(file, self.length or None)
-        rows = range(self._rows, self._rows + len(templates))
-        ring.check_shape(f"With {file} the gallery", (rows.stop, templates.shape[1]))
-        self._rows, self.length = rows.stop, templates.shape[1]
-        self._enrolled[file] = read
-        self._waiting.append(templates)
-        if self._announce:
-            self._announce(file, rows)
+class Blocks:
+    """A gallery in the ring, cut into blocks that a client may keep from one session to the next.
+
+    A block's mask comes from the server's `secret` and from the block's content, and so does where
+    it ends. A change therefore touches only its own block, and gives that an unrelated mask.
+
+    Attributes:
+        rows, names: (N, L) integers and (N, W) bytes.
+        keys, sizes: Of each block's mask, (K, 4), and its number of rows, (K,).
+        ids: What a client knows each block by, (K, 2). They tell nothing of the keys.
+        digest: Equal for equal galleries.
+    """
+
+    def __init__(self, rows: Tensor, names: Sequence[str], secret: bytes) -> None:
+        self.rows, self.names = rows, _padded(names, len(rows))
+        narrow = rows.dtype == torch.int32
+        self.request = Request(Kind.GALLERY, *rows.shape, self.names.shape[1], narrow)
+        secret += repr(self.request[2:]).encode()
+        keys, sizes, digests = [], [], []
+        for number, (row, name) in enumerate(zip(rows.numpy(), self.names.numpy(), strict=True), 1):
+            digests.append(hmac.digest(secret, row.tobytes() + name.tobytes(), "sha256"))
+            ends = digests[-1][0] % _MEAN_BLOCK == 0 or len(digests) == _LARGEST_BLOCK
+            if ends or number == len(rows):
+                keys.append(hashlib.sha256(b"".join(digests)).digest())
+                sizes.append(len(digests))
+                digests = []
+        ids = b"".join(hashlib.sha256(b"id" + key).digest()[: 8 * ID_WORDS] for key in keys)
+        self.keys, self.ids = _words(b"".join(keys), KEY_WORDS), _words(ids, ID_WORDS)
+        self.sizes, self.digest = torch.tensor(sizes), hashlib.sha256(ids).digest()
+        self._starts = [0, *self.sizes.cumsum(0).tolist()]
+
+    def masked(self, block: int) -> tuple[Tensor, Tensor]:
+        """The rows and names of this block, as a client gets them."""
+        start, stop = self._starts[block : block + 2]
+        rows_mask, names_mask = block_masks(self.request, self.keys[block], stop - start)
+        return self.rows[start:stop] - rows_mask, self.names[start:stop] ^ names_mask
+
+
+def _padded(names: Sequence[str], rows: int) -> Tensor:
+    """Each name in UTF-8 and then zeros. -> (N, W), where 8 divides W."""
+    if not names:
+        return torch.zeros(rows, 8, dtype=torch.uint8)
+    encoded = [name.encode() for name in names]
+    width = _NAME_STEP * math.ceil(max(map(len, encoded)) / _NAME_STEP)
+    if rows * width > MAX_FRAME:
+        raise BioveilError(f"{max(names, key=len)} is too long a name for {rows:,} rows.")
+    return torch.from_numpy(np.array(encoded, f"S{width}").view(np.uint8).reshape(rows, width))
+
+
+def _words(content: bytes, columns: int) -> Tensor:
+    return torch.frombuffer(bytearray(content), dtype=torch.int64).view(-1, columns)
 
 
 def stamp(file: Path) -> object:
