@@ -10,7 +10,7 @@ from bioveil._progress import progress
 from bioveil.callbacks.scoring.identification import Enrolment, GalleryStudy
 from bioveil.errors import BioveilError
 from bioveil.metrics import EvaluationSet
-from bioveil.metrics.diagnostics.agreement import Agreement
+from bioveil.metrics.measures import Agreement
 from bioveil.metrics.protocols import evenly
 from bioveil.runs.records import Outputs
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from bioveil.cli import main
-from bioveil.metrics.diagnostics.agreement import Agreement
+from bioveil.metrics.measures import Agreement
 from bioveil.runs.records import read_metrics
 
 

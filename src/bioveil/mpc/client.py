@@ -19,7 +19,7 @@ from bioveil import files
 from bioveil.errors import BioveilError
 from bioveil.mpc import protocols, ring
 from bioveil.mpc.dealing import TICKET_WORDS, Supply
-from bioveil.mpc.link import MAX_FRAME, Link, PartyLost, closed_on_error, printable
+from bioveil.mpc.link import MAX_FRAME, Link, PartyLost, closed_on_error, empty, printable
 from bioveil.mpc.network import Endpoint
 from bioveil.mpc.templates import ID_WORDS
 
@@ -229,8 +229,8 @@ class Client:
             self._gallery = protocols.Gallery(old.rows, old.names)
             return
         word = torch.int32 if self.mode == "decision" else torch.int64
-        rows = torch.empty(self.rows, self.length, dtype=word)
-        new = _Blocks(ids, sizes, rows, torch.empty(self.rows, name_bytes, dtype=torch.uint8))
+        rows = empty((self.rows, self.length), word)
+        new = _Blocks(ids, sizes, rows, empty((self.rows, name_bytes), torch.uint8))
         held, blocks = dict(old.split() if old else []), new.split()
         server.send(torch.tensor([name not in held for name, _ in blocks], dtype=torch.uint8))
         for name, parts in blocks:

@@ -24,7 +24,7 @@ from torch import Tensor, int16, int32, int64, uint8
 
 from bioveil.keystream import Keystream
 from bioveil.mpc import ring
-from bioveil.mpc.link import MAX_FRAME, Link, Refusal, closed_on_error
+from bioveil.mpc.link import MAX_FRAME, Link, Refusal, closed_on_error, empty
 
 TICKET_WORDS, KEY_WORDS = 2, 4
 _MOST_TICKETS, _MOST_INPUTS = 1024, 8
@@ -191,8 +191,8 @@ class _Gallery(NamedTuple):
 
     def expand(self) -> tuple[Tensor, Tensor]:
         _, rows, length, name_bytes, _ = self.request
-        templates = torch.empty(rows, length, dtype=self.request.word)
-        names = torch.empty(rows, name_bytes, dtype=uint8)
+        templates = empty((rows, length), self.request.word)
+        names = empty((rows, name_bytes), uint8)
         keys = torch.frombuffer(bytearray(self.keys), dtype=int64).view(-1, KEY_WORDS)
         blocks = zip(keys, templates.split(self.sizes), names.split(self.sizes), strict=True)
         for key, block, block_names in blocks:

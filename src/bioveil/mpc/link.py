@@ -62,14 +62,14 @@ class Link:
     def receive(self, *shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
         self.expect(min(shape) >= 0 and math.prod(shape) * dtype.itemsize <= MAX_FRAME)
         self._turn("in")
-        words = _empty(shape, dtype)
+        words = empty(shape, dtype)
         self._transfer([], [words])
         return words
 
     def exchange(self, *tensors: Tensor) -> list[Tensor]:
         """Swap tensors of equal shapes. Were both sides to send first, full buffers would jam."""
         self.rounds, self._direction = self.rounds + 1, ""
-        received = [_empty(tensor.shape, tensor.dtype) for tensor in tensors]
+        received = [empty(tensor.shape, tensor.dtype) for tensor in tensors]
         self._transfer(tensors, received)
         return received
 
@@ -172,8 +172,8 @@ def printable(text: Tensor) -> str:
     return "".join(filter(str.isprintable, text.numpy().tobytes().decode(errors="replace")))
 
 
-def _empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """From numpy, which asks for huge pages."""
+def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """An unfilled tensor from numpy, which asks for huge pages and so is filled faster."""
     return torch.from_numpy(np.empty(shape, str(dtype).removeprefix("torch.")))
 
 

@@ -18,7 +18,7 @@ from bioveil import files
 from bioveil.errors import BioveilError
 from bioveil.mpc import protocols, ring
 from bioveil.mpc.dealing import TICKET_WORDS, Kind, Request, Supply
-from bioveil.mpc.link import Link, Refusal, closed_on_error
+from bioveil.mpc.link import Link, Refusal, closed_on_error, empty
 from bioveil.mpc.templates import Blocks, Source
 from bioveil.names import folded
 
@@ -156,7 +156,7 @@ class Server:
             claim_threshold = enrolled.calibrated(claimed=True) if names else threshold
             self._say(f"The threshold for these {len(templates):,} is {threshold:.4f}.")
         word = torch.int32 if self.mode == "decision" else torch.int64
-        rows = torch.empty(templates.shape, dtype=word)
+        rows = empty(templates.shape, word)
         for block, encoded in zip(ring.blocks(templates), ring.blocks(rows), strict=True):
             encoded[:] = self._encoded(block)
         norms = torch.cat([ring.norms(block) for block in ring.blocks(templates)])
