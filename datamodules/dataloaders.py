@@ -1,16 +1,23 @@
-"""What a DataLoader needs for its run to stop and resume at any step."""
+"""What DataModules share: resuming at any step, and saying what was read and what was not."""
 
 import os
 import signal
+import sys
 import threading
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterable, Iterator
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
+import filelock
 from lightning import Trainer
+from lightning.pytorch.utilities import rank_zero_only
 from torch.utils.data import Dataset, DistributedSampler, default_collate
 
+from bioveil import files
 from bioveil.errors import BioveilError
+from bioveil.runs.records import UNREADABLE, read_skipped
 
 
 def batch_share(batch_size: int, ranks: int) -> int:
@@ -39,7 +46,7 @@ class Guarded(Dataset[Any]):
 
     @staticmethod
     def collate(samples: list[Any]) -> Any:
-        errors = [each for each in samples if isinstance(each, BioveilError)]
+        errors = [sample for sample in samples if isinstance(sample, BioveilError)]
         return errors[0] if errors else default_collate(samples)
 
 
@@ -81,3 +88,25 @@ def outlive_slurm_signals(_worker: int) -> None:
 
     signal.pthread_sigmask(signal.SIG_BLOCK, signals)
     threading.Thread(target=obey_the_rank_alone, daemon=True).start()
+
+
+def record_skipped(trainer: Trainer | None, places: Iterable[str]) -> None:
+    """Add unreadable training images to the run's list, which all ranks share."""
+    lines = {" ".join(place.splitlines()) for place in places}
+    if trainer is None or not lines:
+        return
+    folder = Path(trainer.default_root_dir)
+    with filelock.FileLock(folder / ".unreadable.lock"):
+        known = set(read_skipped(folder))
+        files.write_text(
+            folder / UNREADABLE, "".join(f"{line}\n" for line in sorted(known | lines))
+        )
+    for count, line in enumerate(sorted(lines - known), len(known) + 1):
+        warnings.warn(f"Skipped unreadable training image {count}: {line}", stacklevel=2)
+
+
+@rank_zero_only
+def announce(source: object, counts: dict[str, int], remark: str = "") -> None:
+    """Say what was read, so that the user can compare the counts with their own."""
+    sizes = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
+    print(f"Read {source}: {sizes}. {remark}".strip(), file=sys.stderr)

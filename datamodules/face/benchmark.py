@@ -7,18 +7,16 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from bioveil.datamodules.announcement import announce
-from bioveil.datamodules.face.groups import read_groups
-from bioveil.datamodules.face.ijb import TemplateFaces
-from bioveil.datamodules.face.layouts import index_faces
-from bioveil.datamodules.face.overlap import Overlap, find_overlap
-from bioveil.datamodules.formats.copies import Copies
-from bioveil.datamodules.formats.image_set import FaceDataset, Faces
+from bioveil.datamodules.dataloaders import announce
+from bioveil.datamodules.formats.ijb import TemplateFaces
+from bioveil.datamodules.formats.image_lists import LabelColumn
+from bioveil.datamodules.formats.image_set import Copies, FaceDataset, Faces
+from bioveil.datamodules.formats.insightface import RecordFaces
 from bioveil.datamodules.formats.pair_lists import listed_pairs
-from bioveil.datamodules.formats.recordio import RecordFaces
+from bioveil.datamodules.identities import Overlap, find_overlap, read_groups
+from bioveil.datamodules.layouts import index_crops
 from bioveil.errors import BioveilError
 from bioveil.metrics.protocols import EvaluationSet, Pairs, draw_pairs, gallery_and_queries
 
@@ -33,7 +31,7 @@ class Benchmark:
     ) -> None:
         self.name, self.faces, self._source, self._copies = name, faces, source, copies
         self._groups_file = groups
-        self._said: set[str] = set()
+        self._announced = False
 
     def unpaired(self) -> EvaluationSet:
         self._announce({})
@@ -46,11 +44,11 @@ class Benchmark:
         if faces.synthetic:
             return evaluation_set(name, faces, pairs)
         self._announce(pairs)
-        for each in pairs.values():
-            if any(len(each.folds[kind].unique()) < 2 for kind in (each.mated, ~each.mated)):
+        for _, mated, folds in pairs.values():
+            if any(len(folds[kind].unique()) < 2 for kind in (mated, ~mated)):
                 raise BioveilError(
-                    f"The benchmark {name} has {each.mated.sum()} mated pairs of "
-                    f"{len(each.mated)}. Accuracy over folds needs two or more of each kind."
+                    f"The benchmark {name} has {mated.sum()} mated pairs of "
+                    f"{len(mated)}. Accuracy over folds needs two or more of each kind."
                 )
         overlap = find_overlap(seen, faces.names)
         if overlap.shared and refuse_overlap:
@@ -62,8 +60,8 @@ class Benchmark:
         notes = {"shared with training": overlap.shared, "similar to training": overlap.similar}
         notes = {note: names for note, names in notes.items() if names}
         flags = self._flags(faces, {} if f"{name}-drawn" in pairs else pairs, overlap, trained_on)
-        found = evaluation_set(name, faces, pairs)
-        return replace(found, flags=flags + found.flags, notes=notes, groups=self._groups)
+        scored = evaluation_set(name, faces, pairs)
+        return replace(scored, flags=flags + scored.flags, notes=notes, groups=self._groups)
 
     def without(self, seen: Sequence[str], trained_on: Sequence[Faces]) -> EvaluationSet:
         if self.faces.synthetic:
@@ -92,35 +90,32 @@ class Benchmark:
             raise BioveilError(
                 f"--data.groups needs pairs of images, and {self.name} pairs templates."
             )
-        groups = read_groups(self._groups_file, self.faces, self._protocols.values())
-        counts = {f"images in {name}": int(own.sum()) for name, own in groups.items()}
+        paired = torch.cat([pairs.images for pairs in self._protocols.values()]).unique()
+        groups = read_groups(self._groups_file, self.faces, paired.numpy())
+        counts = {f"images in {name}": int(members.sum()) for name, members in groups.items()}
         announce(self._groups_file, counts)
-        return groups
+        return {name: torch.from_numpy(members) for name, members in groups.items()}
 
     def _flags(
         self, faces: Faces, listed: dict[str, Pairs], overlap: Overlap, trained_on: Sequence[Faces]
     ) -> tuple[str, ...]:
         """Without `listed` pairs, any two images may be compared."""
         overlap = overlap._replace(comparable=overlap.comparable and bool(trained_on))
-        found = {"images shared with training": self._copies.shared(faces, trained_on)}
+        counts = {"images shared with training": len(self._copies.shared(faces, trained_on))}
         if listed:
-            found["pairs of identical images"] = self._copies.paired(
-                faces, torch.cat([pairs.images for pairs in listed.values()])
-            )
+            paired = torch.cat([pairs.images for pairs in listed.values()])
+            counts["pairs of identical images"] = len(self._copies.paired(faces, paired))
         elif not isinstance(faces, TemplateFaces):
-            found["images identical to another"] = self._copies.repeated(faces)
-        for what, images in found.items():
-            if images and (counted := f"{faces.root} has {len(images)} {what}") not in self._said:
-                self._said.add(counted)
-                rank_zero_warn(f"{counted}, such as {faces.file(images[0])}.")
-        return *overlap.flags(), *(f"{len(each)} {what}" for what, each in found.items() if each)
+            counts["images identical to another"] = len(self._copies.repeated(faces))
+        counts["names given to two people"] = len(faces.names) - len(set(faces.names))
+        return *overlap.flags(), *(f"{count} {what}" for what, count in counts.items() if count)
 
     def _announce(self, pairs: dict[str, Pairs]) -> None:
         name, faces = self.name, self.faces
-        if not faces.synthetic and name not in self._said:
-            self._said.add(name)
+        if not faces.synthetic and not self._announced:
+            self._announced = True
             counts = {"people": len(faces.folders), "images": len(faces)}
-            counts |= {f"pairs in {protocol}": len(each.mated) for protocol, each in pairs.items()}
+            counts |= {f"pairs in {rates}": len(listed.mated) for rates, listed in pairs.items()}
             if isinstance(faces, TemplateFaces):
                 counts["templates"] = len(faces.templates.people)
                 counts["pairs"] = len(faces.templates.mated)
@@ -128,8 +123,8 @@ class Benchmark:
             announce(self._source, counts, drawn)
 
 
-def read_benchmark(path: Path) -> Faces:
-    faces = index_faces(path)
+def read_benchmark(path: Path, label_column: LabelColumn) -> Faces:
+    faces = index_crops(path, label_column)
     if not isinstance(faces, RecordFaces):
         return faces
     # HFCF's MS-Celeb-1M protocol, which spares embedding millions of images.
@@ -145,15 +140,19 @@ def drawn_pairs(name: str, faces: Faces) -> dict[str, Pairs]:
 
 
 def evaluation_set(name: str, faces: Faces, pairs: dict[str, Pairs]) -> EvaluationSet:
-    flags = ("synthetic",) if faces.synthetic else ()
-    labels = torch.from_numpy(faces.labels) if faces.labelled else None
-    images = partial(_read_images, faces)
-    found = EvaluationSet(
-        name, faces.files(), labels, pairs, faces.fingerprint(), flags, images=images
+    scored = EvaluationSet(
+        name,
+        faces.files(),
+        torch.from_numpy(faces.labels) if faces.labelled else None,
+        pairs,
+        faces.fingerprint(),
+        flags=("synthetic",) if faces.synthetic else (),
+        images=partial(_read_images, faces),
+        content=faces.content_digest(),
     )
     if isinstance(faces, TemplateFaces):
-        return replace(found, templates=faces.templates, flags=faces.flags)
-    return found
+        return replace(scored, templates=faces.templates, flags=faces.flags)
+    return scored
 
 
 def _read_images(faces: Faces, indices: Sequence[int], size: int) -> Tensor:

@@ -14,25 +14,32 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from bioveil.datamodules import identities
 from bioveil.datamodules.augmentation import FaceAugmentation
 from bioveil.datamodules.dataloaders import (
     EpochSampler,
     Guarded,
+    announce,
     batch_share,
     outlive_slurm_signals,
+    record_skipped,
 )
-from bioveil.datamodules.face import identities
 from bioveil.datamodules.face.benchmark import (
     Benchmark,
     drawn_pairs,
     evaluation_set,
     read_benchmark,
 )
-from bioveil.datamodules.face.training_set import read_training_set
-from bioveil.datamodules.formats.copies import Copies
-from bioveil.datamodules.formats.image_set import FaceDataset, Faces, Sample, TrainingDataset
-from bioveil.datamodules.roots import data_root, locate
-from bioveil.datamodules.unreadable import record_skipped
+from bioveil.datamodules.formats.image_set import (
+    Copies,
+    FaceDataset,
+    Faces,
+    Sample,
+    TrainingDataset,
+)
+from bioveil.datamodules.formats.pair_lists import PairedFaces
+from bioveil.datamodules.formats.paths import data_root, locate
+from bioveil.datamodules.layouts import index_crops
 from bioveil.errors import BioveilError, require_at_least
 from bioveil.metrics.protocols import EvaluationSet
 from bioveil.uploads.seeding import with_views
@@ -58,6 +65,8 @@ class FaceDataModule(LightningDataModule):
         num_workers: Decoding processes of each rank.
         augmentation: Maps uint8 RGB batches to 0..255. Default: a random mirror.
         groups: For --groups: a list of `person, group` or `image, group`, by its benchmark's name.
+        label_column: The label's heading or number in image lists, or several as `name+surname`.
+        exclude_unmatched: Whether to `refuse` or `ignore` lines of `exclude` that name no one.
     """
 
     def __init__(
@@ -75,6 +84,8 @@ class FaceDataModule(LightningDataModule):
         num_workers: int = 0,
         augmentation: nn.Module | None = None,
         groups: dict[str, str] | None = None,
+        label_column: str | int | None = None,
+        exclude_unmatched: Literal["refuse", "ignore"] = "refuse",
     ) -> None:
         super().__init__()
         require_at_least(
@@ -90,7 +101,8 @@ class FaceDataModule(LightningDataModule):
                     f"'-', '_' and '.', and not {VALIDATION!r}."
                 )
         self.groups = groups or {}
-        if unknown := self.groups.keys() - self.benchmarks.keys():
+        unknown = self.groups.keys() - self.benchmarks.keys()
+        if unknown:
             raise BioveilError(
                 f"--data.groups.{min(unknown)} names none of the benchmarks: "
                 f"{', '.join(self.benchmarks)}."
@@ -99,7 +111,8 @@ class FaceDataModule(LightningDataModule):
         self.train, self.exclude, self.names, self.overlap = train, exclude, names, overlap
         self.validation_identities, self.image_size = validation_identities, image_size
         self.batch_size, self.eval_batch_size = batch_size, eval_batch_size
-        self.num_workers = num_workers
+        self.num_workers, self.label_column = num_workers, label_column
+        self.exclude_unmatched = exclude_unmatched
         self.augmentation = FaceAugmentation() if augmentation is None else augmentation
         self.caveats: tuple[str, ...] = ()  # flags that the model adds to every set
         self._restored: dict[str, Any] | None = None
@@ -132,19 +145,20 @@ class FaceDataModule(LightningDataModule):
         else:
             refuse = self.overlap == "refuse"
             sets = [
-                each.checked(self.state_dict()["seen"], self._trained_on, refuse)
-                for each in map(self._benchmark, self.benchmarks)
+                benchmark.checked(self.state_dict()["seen"], self._trained_on, refuse)
+                for benchmark in map(self._benchmark, self.benchmarks)
             ]
-        taken = [name.casefold() for each in sets for name in {each.name, *each.pairs}]
+        taken = [name.casefold() for scored in sets for name in {scored.name, *scored.pairs}]
         if len(set(taken)) < len(taken):
             raise BioveilError(f"Two benchmarks would share a name among {taken}. Rename one.")
-        return [replace(each, flags=(*dict.fromkeys(each.flags + self.caveats),)) for each in sets]
+        return [replace(s, flags=tuple(dict.fromkeys(s.flags + self.caveats))) for s in sets]
 
     def labelled_benchmark(self, name: str | None) -> str:
         """That benchmark, or the first, if it says who is in each image."""
-        names = (each for each in self.benchmarks if each.casefold() == (name or each).casefold())
-        if found := next((each for each in names if self._benchmark(each).faces.labelled), None):
-            return found
+        for candidate in self.benchmarks:
+            asked = not name or candidate.casefold() == name.casefold()
+            if asked and self._benchmark(candidate).faces.labelled:
+                return candidate
         raise BioveilError(
             f"None of the run's benchmarks ({', '.join(self.benchmarks)}) "
             f"{f'is {name} and ' if name else ''}names its people, as a folder of identities does."
@@ -214,13 +228,14 @@ class FaceDataModule(LightningDataModule):
         # Validation people count as seen: they chose the checkpoint.
         return self._restored or {
             "fingerprint": self._fingerprint,
+            "content": self._content,
             "seen": [name for part in self._split for name in part.names],
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Overlap is judged against the people that the checkpoint saw, whatever `train` says."""
         resuming = self.trainer is not None and self.trainer.state.fn == "fit"
-        if resuming and state_dict["fingerprint"] != self._fingerprint:
+        if resuming and not self._holds_for(state_dict):
             raise BioveilError(
                 "The training data has changed since this checkpoint. Restore it, or start a new "
                 "run with another --out."
@@ -256,25 +271,41 @@ class FaceDataModule(LightningDataModule):
         """The images that the model has seen, or none if this machine does not have them."""
         if self._restored is None:
             return self._split
-        if (
-            self._restored["fingerprint"]
-            and self._restored["fingerprint"] == self._fingerprint_here
-        ):
-            return self._split
-        return ()
+        return self._split if self._restored["fingerprint"] and self._is_at_hand else ()
 
     @cached_property
-    def _fingerprint_here(self) -> str | None:
+    def _is_at_hand(self) -> bool:
         with suppress(BioveilError, OSError):
-            return self._fingerprint
-        return None
+            return self._restored is not None and self._holds_for(self._restored)
+        return False
+
+    def _holds_for(self, state: dict[str, Any]) -> bool:
+        """Whether a checkpoint was trained on these images. Older ones have no `content`."""
+        same_files = state["fingerprint"] == self._fingerprint
+        return bool(same_files and state.get("content", self._content) == self._content)
 
     def _read_training_set(self) -> Faces:
-        held_out = self.validation_identities
-        return read_training_set(self.root, self.train, self.names, self.exclude, held_out)
+        path = locate(self.root, "train", self.train)
+        whole = faces = index_crops(path, self.label_column)
+        if not faces.labelled or isinstance(faces, PairedFaces):
+            raise BioveilError(
+                f"{path} names {'pairs' if faces.labelled else 'no identities'}, so it can only be "
+                "a benchmark. Train on a folder with one folder of images for each person."
+            )
+        if self.names:
+            listed = locate(self.root, "names", self.names)
+            faces.names = identities.read_names(listed, faces.folders, faces.names)
+        remark = f"{self.validation_identities:,} people are held out for validation"
+        if self.exclude:
+            listed = locate(self.root, "exclude", self.exclude)
+            faces = identities.without_listed(faces, listed, self.exclude_unmatched == "ignore")
+            remark += f", and --data.exclude leaves out {len(whole.folders) - len(faces.folders):,}"
+        announce(path, {"people": len(whole.folders), "images": len(whole)}, f"{remark}.")
+        return faces
 
     def _read_benchmark(self, name: str) -> Faces:
-        return read_benchmark(locate(self.root, f"benchmarks.{name}", self.benchmarks[name]))
+        path = locate(self.root, f"benchmarks.{name}", self.benchmarks[name])
+        return read_benchmark(path, self.label_column)
 
     def _benchmark(self, name: str) -> Benchmark:
         if name not in self._indexed:

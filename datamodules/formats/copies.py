@@ -1,4 +1,4 @@
 # FORWARD
-from bioveil.datamodules.formats.image_set import Copies, pixel_digest
+from bioveil.datamodules.formats.image_set import Copies
 
-__all__ = ["Copies", "pixel_digest"]
+__all__ = ["Copies"]

@@ -152,10 +152,6 @@ class Copies:
         return self._digests[faces, decoded]
 
 
-def pixel_digest(image: Image.Image) -> int:
-    return xxhash.xxh3_64_intdigest(repr(image.size).encode() + image.tobytes())
-
-
 def packed(files: Iterable[str]) -> NDArray[np.bytes_]:
     return np.array([os.fsencode(file) for file in files], np.bytes_)
 

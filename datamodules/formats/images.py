@@ -1,4 +1,4 @@
-"""Read and crop image files, and list the folders that hold them."""
+"""Read image files, and list the folders that hold them."""
 
 import io
 import os
@@ -6,7 +6,7 @@ import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pi_heif
@@ -15,30 +15,15 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from bioveil.errors import BioveilError
 
-SUFFIXES: tuple[str, ...] = (
-    ".jpg",
-    ".jpeg",
-    ".png",
-    ".bmp",
-    ".pgm",
-    ".ppm",
-    ".tif",
-    ".tiff",
-    ".webp",
-)
-SUFFIXES += (".heic", ".heif")
+_ENDINGS = "jpg", "jpeg", "png", "bmp", "pgm", "ppm", "tif", "tiff", "webp", "heic", "heif"
+SUFFIXES = tuple(f".{ending}" for ending in _ENDINGS)
 CONTACT_SHEET = "contact-sheet.jpg"  # which `prepare` leaves among its crops
 MAX_BYTES, MAX_PIXELS = 256 << 20, 64 << 20
 # Whatever the suffix says. Pillow has others, and some of those start a program.
 _FORMATS = "JPEG", "PNG", "BMP", "PPM", "TIFF", "WEBP", "GIF", "HEIF"
 _LITTER = ".", "__macosx", "@eadir", "thumbs.db", "desktop.ini", CONTACT_SHEET
 _PAPERWORK = re.compile(r"(readme|licen[cs]e).*|prepared\.json|.*\.(csv|tsv|txt|lst)", re.I)
-Points = NDArray[np.complex128]  # x + iy, with pixel centres at integers
-# The eyes, the nose and the corners of the mouth in insightface's aligned crops.
-FACE_SIDE = 112
-FACE_POINTS = np.array([38.2946, 73.5318, 56.0252, 41.5493, 70.7299]) + 1j * np.array(
-    [51.6963, 51.5014, 71.7366, 92.3655, 92.2041]
-)
+_BIT_DEPTHS = 8, 10, 12, 14, 16
 
 pi_heif.register_heif_opener()
 
@@ -82,25 +67,31 @@ def decode(content: bytes, place: str) -> Image.Image:
 
 
 def upright_rgb(stored: Image.Image) -> Image.Image:
+    """Turned by its EXIF, and with eight bits a channel."""
+    deep_colour = any(";16" in str(tile.args) for tile in getattr(stored, "tile", ()))
     image = ImageOps.exif_transpose(stored)
-    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
-        image = Image.fromarray((np.asarray(image) // 257).astype(np.uint8))
+    if image.mode.startswith(("I", "F")):
+        image = Image.fromarray(_eight_bits(np.asarray(image)))
+    elif deep_colour and np.percentile(image.convert("RGB"), 99.9) < 64:
+        # Pillow keeps only the high byte, so the low bits cannot be scaled up.
+        raise BioveilError("its 16-bit colours stay below 16,384. Save it with 8 bits")
     # A palette with transparency has no direct way to RGB.
     return (image.convert("RGBA") if image.mode == "P" else image).convert("RGB")
 
 
-def crop(
-    photo: Image.Image, found: Points, wanted: Points, size: int, smooth: bool = True
-) -> Image.Image:
-    """The square in which the photo's `found` points lie closest to `wanted`, by least squares."""
-    a, b = found - found.mean(), wanted - wanted.mean()
-    turn = np.vdot(a, a) / np.vdot(a, b)  # from the crop to the photo
-    # Pillow has pixel centres at halves.
-    origin = found.mean() - turn * (wanted.mean() + 0.5 + 0.5j) + 0.5 + 0.5j
-    if smooth and (factor := int(abs(turn))) > 1:  # sampling alone would alias
-        photo, turn, origin = photo.reduce(factor), turn / factor, origin / factor
-    matrix = turn.real, -turn.imag, origin.real, turn.imag, turn.real, origin.imag
-    return photo.transform((size, size), Image.Transform.AFFINE, matrix, Image.Resampling.BILINEAR)
+def _eight_bits(grey: NDArray[Any]) -> NDArray[np.uint8]:
+    """Scale by the fewest bits that hold the values, since cameras store 10 or 12 bits in 16."""
+    # A few stuck pixels must not decide it.
+    low, high = grey.min(), np.percentile(grey, 99.9, method="lower")
+    fractions = grey.dtype.kind == "f" and high < 1.5
+    full = 1 if fractions else next((2**bits - 1 for bits in _BIT_DEPTHS if high < 2**bits), 0)
+    if not (low >= 0 and full) or 0 < high < full / 32:
+        raise BioveilError(
+            f"its values go from {low:g} to {grey.max():g}, which is no range of 0 to 1 or of 8 to "
+            "16 bits. Save it with 8 bits"
+        )
+    scaled = np.round(grey * 255) if fractions else grey.astype(np.float64) * 255 // full
+    return np.asarray(scaled.clip(0, 255), np.uint8)
 
 
 def _unreadable(place: str, reason: object) -> BioveilError:
@@ -111,11 +102,11 @@ def scan_folder(folder: Path) -> Listing:
     """What a folder holds, 2.jpg before 10.jpg, without an operating system's own files."""
     with os.scandir(folder) as scan:
         entries = [entry for entry in scan if not entry.name.lower().startswith(_LITTER)]
-    found = Listing([], [], [])
+    listing = Listing([], [], [])
     for entry in sorted(entries, key=lambda entry: (natural(entry.name), entry.name)):
-        files = found.images if is_image(entry.name) else found.others
-        (found.folders if entry.is_dir() else files).append(entry.name)
-    return found
+        files = listing.images if is_image(entry.name) else listing.others
+        (listing.folders if entry.is_dir() else files).append(entry.name)
+    return listing
 
 
 def list_folder(folder: Path) -> tuple[list[str], list[str]]:
@@ -142,7 +133,8 @@ def list_tree(folder: Path, depth: int = 6) -> list[str]:
 
 def warn_of_left_out(folder: Path, files: Sequence[str]) -> None:
     """A set's own lists and README, directly in its folder, are not meant to be images."""
-    if files := [file for file in files if "/" in file or not _PAPERWORK.fullmatch(file)]:
+    files = [file for file in files if "/" in file or not _PAPERWORK.fullmatch(file)]
+    if files:
         warnings.warn(
             f"{len(files):,} files in {folder} are left out, such as {files[0]}. "
             f"Images end in {', '.join(SUFFIXES)}.",
@@ -151,5 +143,6 @@ def warn_of_left_out(folder: Path, files: Sequence[str]) -> None:
 
 
 def natural(name: str) -> list[str | int]:
+    """A key that sorts 2 before 10."""
     parts = re.split(r"(\d+)", name.casefold())
     return [int(part) if i % 2 else part for i, part in enumerate(parts)]

@@ -1,23 +1,36 @@
-"""Read a list file as editors and spreadsheets save it, with one separator for all its lines."""
+"""Read a list file as editors, shells and spreadsheets save it."""
 
 import csv
-import io
+import itertools
 import re
-import warnings
-from collections.abc import Callable, Iterator
-from decimal import Decimal
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import charset_normalizer
+
 from bioveil.datamodules.formats.images import SUFFIXES
 from bioveil.errors import BioveilError
+from bioveil.names import name_key
 
-LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".lst")
-MAX_BYTES, SAMPLE_CHARACTERS = 64 << 20, 1 << 15
+LIST_SUFFIXES = ".csv", ".tsv", ".txt", ".lst"
+MAX_BYTES = 256 << 20
+_SAMPLE_BYTES, _SAMPLE_LINES = 1 << 16, 400
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "cp1251", "gb18030", "cp932"]
 # The last two are runs of blanks, with and without blanks in the path that starts a line.
 _SEPARATORS = "\t", ";", ",", "|", "path ", " "
 _ENDINGS = "|".join(map(re.escape, SUFFIXES))
 _FIRST_PATH = re.compile(rf'^ *((?:(?! /| \w:)[^"\n])+?(?:{_ENDINGS}))(?= +\S)', re.IGNORECASE)
+_NAME_PART = "(first|given|middle|last|sur|family|fore)names?"
+_DAMAGE = re.compile(
+    r"""\#(N/A|NV|[A-Z/0]+[!?]|\#+) | nan|NaN|NA|<NA>|None|NULL|null | (?i:n/a|unknown) | -1?(\.0)?
+    | \d([.,]\d{1,14})?E\+\d\d | \d\.\d{1,14}e\+[1-9]\d   # a long number, rounded
+    | \d\d?-[A-Z][a-z]{2}                                 # taken for a date
+    | [?\s]+ | .*\ufffd.*                                 # letters that the encoding lacked
+    """,
+    re.VERBOSE,
+)
 Score = Callable[[list[str]], int]  # how much a line's filled cells look like data. 0: not at all
 
 
@@ -28,10 +41,25 @@ class Row(NamedTuple):
 
     @property
     def fields(self) -> list[str]:
-        return [cell for cell in self.cells if cell]
+        """The cells that are filled."""
+        return list(filter(None, self.cells))
 
     def cell(self, column: int) -> str:
         return self.cells[column] if column < len(self.cells) else ""
+
+    def text(self, columns: Iterable[int]) -> str:
+        return " ".join(filter(None, map(self.cell, columns)))
+
+    def columns(self, heading: str) -> list[int]:
+        """Where this header has a heading that fits the pattern, whatever its case and blanks."""
+        return [n for n, cell in enumerate(self.cells) if re.fullmatch(heading, name_key(cell))]
+
+    def name_parts(self) -> list[int]:
+        """Where this header has the parts of a name, as `name` and `surname`. Two or more."""
+        parts = self.columns(_NAME_PART)
+        if len(parts) == 1:
+            parts = sorted(parts + self.columns("name"))
+        return parts if len(parts) > 1 else []
 
     def error(self, problem: str) -> BioveilError:
         return BioveilError(f"{self.path}, line {self.number}, read as {self}: {problem}.")
@@ -44,20 +72,21 @@ class Table(NamedTuple):
     """`rows` start at the first line of data. The titles and the header are `above` them."""
 
     path: Path
+    encoding: str
     separator: str
     above: list[Row]
     rows: list[Row]
+    comments: list[Row]
 
-    def columns(self, headings: str) -> list[int]:
-        """Where the header has one of these headings, in their order."""
-        cells = self.above[-1].cells if self.above else []
-        words = [re.sub(r"[\W_]", "", cell.lower()) for cell in cells]
-        return [n for each in headings.split() for n, word in enumerate(words) if word == each]
+    def header(self, heading: str) -> Row:
+        """The last line above the data with such a heading, even after a `#`. Else an empty one."""
+        comments = [row for row in self.comments if self.rows and row.number < self.rows[0].number]
+        headers = [row for row in comments + self.above if row.columns(heading)]
+        return headers[-1] if headers else Row(self.path, 0, [])
 
-    def headed(self, headings: str) -> "Table":
-        """With the last line above the data that has one of these headings as the header."""
-        cuts = (self._replace(above=[row]) for row in reversed(self.above))
-        return next((cut for cut in cuts if cut.columns(headings)), self)
+    def filled(self) -> list[int]:
+        """The columns that hold anything."""
+        return sorted({n for row in self.rows for n, cell in enumerate(row.cells) if cell})
 
     def error(self, problem: str) -> BioveilError:
         first = [*self.above[-2:], *self.rows[:3]]
@@ -69,72 +98,75 @@ def is_list(path: Path) -> bool:
     return path.suffix.lower() in LIST_SUFFIXES and not path.is_dir()
 
 
-def read_table(
-    path: Path,
-    score: Score,
-    named: Score | None = None,
-    sample: bool = False,
-    limit: int = MAX_BYTES,
-) -> Table:
-    """Split by the separator that scores best, and drop blank lines and `#` comments.
+def is_damaged(label: str) -> bool:
+    """Whether this is what a spreadsheet or a script writes where it has lost a value."""
+    return _DAMAGE.fullmatch(label) is not None
 
-    `named` says of a line that its `#` starts a real name. With `sample` only the start is read.
+
+def read_table(
+    path: Path, score: Score, is_data: Score | None = None, sample: bool = False
+) -> Table:
+    """Split by the separator that scores best, and set blank lines and `#` comments aside.
+
+    `is_data` says of a line that its `#` starts a real name. With `sample` only the start is read.
     """
     if not path.is_file():
         raise BioveilError(f"The list {path} does not exist.")
-    if path.stat().st_size > limit:
-        raise BioveilError(f"{path} is over {limit >> 20} MiB, the limit for a list.")
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            start = file.read(SAMPLE_CHARACTERS) + file.readline()
-            text = start if sample else start + file.read()
-    except UnicodeDecodeError as error:
-        raise BioveilError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    for part in start, text:
-        totals = {
-            separator: sum(score(row.fields) for row in _rows(path, part, separator))
-            for separator in _SEPARATORS
-        }
+    if not sample and path.stat().st_size > MAX_BYTES:
+        raise BioveilError(f"{path} is over {MAX_BYTES >> 20} MiB, the limit for a list.")
+    encoding = _encoding(path, _SAMPLE_BYTES if sample else MAX_BYTES)
+
+    def rows(separator: str, count: int | None) -> Iterator[Row]:
+        with path.open(encoding=encoding, errors="replace") as file:
+            yield from _split(path, itertools.islice(file, count), separator)
+
+    wanted = _SAMPLE_LINES if sample else None
+    for count in _SAMPLE_LINES, wanted:  # a list may start with many lines about other people
+        totals = {s: sum(score(row.fields) for row in rows(s, count)) for s in _SEPARATORS}
         if any(totals.values()):
             break
     separator = max(totals, key=totals.__getitem__)
-    table, hidden = Table(path, separator[-1], [], []), []
-    for row in _rows(path, text, separator):
-        inner = (line for cell in row.cells if "\n" in cell for line in cell.split("\n")[1:])
-        if any(score(line.split(table.separator)) > 1 for line in inner):
+    table = Table(path, encoding, separator[-1], [], [], [])
+    for row in rows(separator, wanted):
+        fields = row.fields
+        inner_lines = "".join(fields).split("\n")[1:]
+        if any(score(line.split(table.separator)) > 1 for line in inner_lines):
             raise row.error("a quotation mark is not closed, and takes in the next lines")
-        if row.fields[0].startswith("#") and not (named and named(row.fields)):
-            hidden += [row.number] * (score(row.fields) > 1)
-        elif not (table.rows or score(row.fields)):
+        if fields[0].startswith("#") and not (is_data and is_data(fields)):
+            table.comments.append(row)
+        elif not table.rows and not score(fields):
             table.above.append(row)
         elif not table.above or row.cells != table.above[-1].cells:  # joined lists repeat a header
             table.rows.append(row)
-    if not table.above and not table.rows:
-        raise BioveilError(f"The list {path} is empty, or each of its lines starts with #.")
-    if hidden and not sample:
-        message = f"{len(hidden)} lines of {path} start with # and are left out, from {hidden[0]}."
-        warnings.warn(message, stacklevel=2)
+    if not table.above and not table.rows and not table.comments:
+        raise BioveilError(f"The list {path} is empty.")
     return table
 
 
-def _rows(path: Path, text: str, separator: str) -> Iterator[Row]:
-    lines: Iterator[str] = io.StringIO(text)
+def _encoding(path: Path, size: int) -> str:
+    with path.open("rb") as file:
+        content = file.read(min(size, path.stat().st_size))
+    # Paths and codes are no prose, so the library may not turn an encoding down as untidy.
+    matches = charset_normalizer.from_bytes(
+        content, cp_isolation=_ENCODINGS, threshold=100, preemptive_behaviour=False
+    )
+    if not matches or (b"\0" in content and not matches[0].bom):
+        raise BioveilError(f"{path} is not text in an encoding that is known. Save it as UTF-8.")
+    return min(matches, key=lambda match: not match.encoding.startswith("utf")).encoding
+
+
+def _split(path: Path, lines: Iterable[str], separator: str) -> Iterator[Row]:
+    lines = (line.lstrip("\ufeff") for line in lines)
     if " " in separator:  # a spreadsheet that held each line in one cell may have padded it
-        lines = (line.replace("\t", " ").rstrip(",;| \n") + "\n" for line in lines)
+        lines = (re.sub("[\t\xa0]", " ", line).rstrip(",;| \n") + "\n" for line in lines)
     if separator == "path ":
         lines = (_FIRST_PATH.sub(r'"\1"', line) for line in lines)
     reader, number = csv.reader(lines, delimiter=separator[-1], skipinitialspace=True), 1
     try:
         for cells in reader:
             if re.search(r"[^\s,;|]", "".join(cells)):
-                yield Row(path, number, [cell.strip() for cell in cells])
+                # Interned, since a long table repeats most of its cells.
+                yield Row(path, number, list(map(sys.intern, map(str.strip, cells))))
             number = reader.line_num + 1
     except csv.Error as error:
         raise BioveilError(f"{path}, line {number}: {error}. Close its quotation marks.") from error
-
-
-def whole_number(word: str) -> int | None:
-    """`7`, `007`, or `7.0` and `7.0e+00` as a spreadsheet or numpy may write it."""
-    if not re.fullmatch(r"\d{1,18}(\.0+|(\.\d+)?[eE]\+0\d)?", word):
-        return None
-    return int(number) if (number := Decimal(word)) == int(number) else None

@@ -3,10 +3,10 @@
 import glob
 import os
 import re
-import warnings
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
@@ -15,19 +15,23 @@ from torch import Tensor
 
 from bioveil.datamodules.formats.image_set import Faces, packed
 from bioveil.datamodules.formats.images import is_image, list_tree, natural, scan_folder
+from bioveil.datamodules.formats.insightface import BinFaces
 from bioveil.datamodules.formats.lists import Row, is_list
-from bioveil.datamodules.formats.paths import Finder, find, folded, with_slashes
+from bioveil.datamodules.formats.paths import Finder, find, with_slashes
 from bioveil.datamodules.formats.trials import (
     PAIR_NAME,
     Trial,
     cfp_trials,
     crossed_trials,
+    folder_of,
     holds_pairs,
     read_trials,
 )
-from bioveil.datamodules.formats.verification_bin import BinFaces
 from bioveil.errors import BioveilError
 from bioveil.metrics.protocols import FOLDS, Pairs
+from bioveil.names import folded
+
+_UNREAD_TABLES = ".xlsx", ".xls", ".ods", ".json", ".mat"
 
 
 class PairedFaces(Faces):
@@ -37,17 +41,13 @@ class PairedFaces(Faces):
         self.trials: dict[Path, list[Trial]] = {}
         for path in _scored(lists):
             folder = _rfw_images(path) or path.parent
-            self.trials[path] = [
-                t._replace(
-                    first=os.path.relpath(folder / t.first, root),
-                    second=os.path.relpath(folder / t.second, root),
-                )
-                for t in _Images(folder).resolved(read_trials(path))
-            ]
-        trials = [trial for each in self.trials.values() for trial in each]
+            self.trials[path] = _Images(folder, root).resolved(read_trials(path))
+        trials = [trial for listed in self.trials.values() for trial in listed]
         person = _person_in(trials)
         files = sorted({f for t in trials for f in t[:2]}, key=lambda file: (natural(file), file))
         people = [person(file) if person else "" for file in files]
+        if all(map(_rfw_images, lists)):  # which files some people under two groups
+            people = [name.rpartition("/")[2] for name in people]
         labels = {name: label for label, name in enumerate(dict.fromkeys(people))}
         names = [name.rpartition("/")[2] for name in labels if person]
         super().__init__(root, names, np.array([labels[name] for name in people]), packed(files))
@@ -63,14 +63,19 @@ def listed_pairs(name: str, faces: Faces) -> dict[str, Pairs]:
         return _named(name, faces.trials, faces)
     if faces.listed or not faces.root.is_dir():
         return {}
-    resolved = _Images(faces.root, faces.files()).resolved
-    if path := crossed_list(faces.root):
-        return {name: _pairs(resolved(crossed_trials(path)), faces)}
+    resolved = _Images(faces.root, faces.root, faces.files()).resolved
+    crossed = crossed_list(faces.root)
+    if crossed:
+        return {name: _pairs(resolved(crossed_trials(crossed)), faces)}
     if find(faces.root, "Data/Images") and find(faces.root, "Protocol"):
         by_kind = {kind.lower(): resolved(cfp_trials(faces.root, kind)) for kind in ("FP", "FF")}
         return {f"{name}-{kind}": _pairs(trials, faces) for kind, trials in by_kind.items()}
-    if not (lists := _scored(pair_lists_of(faces.root))):
-        _warn_of_unread_lists(faces.root)
+    lists = _scored(pair_lists_of(faces.root))
+    for file in [] if lists else scan_folder(faces.root).others:
+        if PAIR_NAME.search(file) and file.lower().endswith(_UNREAD_TABLES):
+            raise BioveilError(
+                f"{faces.root / file} cannot be read. Save it as CSV, or move it away."
+            )
     return _named(name, {path: resolved(read_trials(path)) for path in lists}, faces)
 
 
@@ -81,8 +86,9 @@ def crossed_list(root: Path) -> Path | None:
 
 def pair_lists_of(root: Path) -> list[Path]:
     """Those in a folder, or else where RFW and the `_ann.txt` downloads keep its lists."""
-    own = filter(is_list, (root / name for name in scan_folder(root).others))
-    if lists := [path for path in own if PAIR_NAME.search(path.stem) or holds_pairs(path)]:
+    lists = [root / name for name in scan_folder(root).others if is_list(root / name)]
+    lists = [path for path in lists if PAIR_NAME.search(path.stem) or holds_pairs(path)]
+    if lists:
         return lists
     whole = root.resolve()
     rfw = [*root.glob("txts/*/*_pairs.txt"), *root.glob("test/txts/*/*_pairs.txt")]
@@ -95,21 +101,27 @@ def names_no_people(path: Path) -> bool:
     """Whether a list pairs images across the folders beside it, so that those are no people."""
     with suppress(BioveilError):  # which matters once the list is scored
         trials = read_trials(path)
-        return _person_in(trials) is not _folder and bool(Finder(path.parent).find(trials[0].first))
+        return _person_in(trials) is not folder_of and bool(
+            Finder(path.parent).find(trials[0].first)
+        )
     return any(path.parent.glob(f"{glob.escape(path.stem.removesuffix('ann'))}[0-9]*x[0-9]*"))
 
 
 class _Images:
     """Finds an image by the end of its path. Aligned copies often have another suffix."""
 
-    def __init__(self, folder: Path, files: list[str] | None = None) -> None:
-        self._finder, self._files = Finder(folder), files
+    def __init__(self, folder: Path, root: Path, files: list[str] | None = None) -> None:
+        self._finder, self._root, self._files = Finder(folder), root, files
 
     def resolved(self, trials: list[Trial]) -> list[Trial]:
-        return [
-            t._replace(first=self._find(t.first, t.row), second=self._find(t.second, t.row))
-            for t in trials
-        ]
+        """With each image as it is stored, relative to `root`."""
+        stored: dict[str, str] = {}
+        for trial in trials:
+            for typed in trial.first, trial.second:
+                if typed not in stored:
+                    file = self._find(typed, trial.row)
+                    stored[typed] = os.path.relpath(self._finder.folder / file, self._root)
+        return [t._replace(first=stored[t.first], second=stored[t.second]) for t in trials]
 
     @cached_property
     def _by_end(self) -> dict[str, list[str]]:
@@ -121,7 +133,8 @@ class _Images:
         return index
 
     def _find(self, typed: str, row: Row) -> str:
-        if not self._files and is_image(typed) and (stored := self._finder.find(typed)):
+        stored = not self._files and is_image(typed) and self._finder.find(typed)
+        if stored:
             return stored
         typed = with_slashes(typed)
         # LFW's lists name no folder, so its images may as well lie in one.
@@ -144,23 +157,7 @@ class _Images:
 def _scored(lists: list[Path]) -> list[Path]:
     """`pairs.txt` is the protocol of its set, whatever lists lie beside it."""
     main = [path for path in lists if path.stem.lower() == "pairs"]
-    main = [path for path in main if path.suffix.lower() == ".txt"] or main
-    if main and (others := [path.name for path in lists if path not in main]):
-        message = f"Beside {main[0]}, these lists are scored only if named as benchmarks: "
-        warnings.warn(f"{message}{', '.join(others)}.", stacklevel=2)
-    return main or lists
-
-
-def _warn_of_unread_lists(root: Path) -> None:
-    own = (root / name for name in scan_folder(root).others)
-    unread = [path for path in own if is_list(path) or PAIR_NAME.search(path.stem)]
-    unread += filter(is_list, sorted(root.resolve().parent.glob("*[Pp]airs*")))
-    if unread := [path for path in unread if not re.match("(?i)readme|licen|failed", path.name)]:
-        warnings.warn(
-            f"Pairs are drawn for {root}, and {', '.join(map(str, unread[:5]))} is not used. To "
-            "score a pair list, name it as the benchmark.",
-            stacklevel=2,
-        )
+    return [path for path in main if path.suffix.lower() == ".txt"] or main or lists
 
 
 def _named(name: str, by_list: dict[Path, list[Trial]], faces: Faces) -> dict[str, Pairs]:
@@ -168,22 +165,23 @@ def _named(name: str, by_list: dict[Path, list[Trial]], faces: Faces) -> dict[st
     for path, trials in by_list.items():
         tag = re.sub(r"[\W_]+", "_", PAIR_NAME.sub("", path.stem.lower())).strip("_")
         # LFW's Dev lists must not pass for its protocol.
-        own = name if len(by_list) == 1 and not tag.startswith("dev") else f"{name}-{tag}"
-        if own in named:
-            raise BioveilError(f"{path} and another pair list would both be {own}. Rename one.")
-        named[own] = _pairs(trials, faces)
+        rates = name if len(by_list) == 1 and not tag.startswith("dev") else f"{name}-{tag}"
+        if rates in named:
+            raise BioveilError(f"{path} and another pair list would both be {rates}. Rename one.")
+        named[rates] = _pairs(trials, faces)
     return named
 
 
 def _pairs(trials: list[Trial], faces: Faces) -> Pairs:
     index = {file: n for n, file in enumerate(faces.files())}
-    for first, second, same, _, row in trials if faces.labelled else []:
-        if same != (faces.labels[index[first]] == faces.labels[index[second]]):
-            raise row.error(
-                f"{first} and {second} should show {'one person' if same else 'two people'}"
-            )
     images = torch.tensor([(index[trial.first], index[trial.second]) for trial in trials])
     mated = torch.tensor([trial.mated for trial in trials])
+    first, second = faces.labels[images.numpy()].T
+    contradicted = np.flatnonzero((first == second) != mated.numpy())
+    if faces.labelled and contradicted.size:
+        trial = trials[contradicted[0]]
+        people = "one person" if trial.mated else "two people"
+        raise trial.row.error(f"{trial.first} and {trial.second} should show {people}")
     if trials[0].fold is None:
         return Pairs(images, mated, _folds(mated))
     return Pairs(
@@ -204,10 +202,10 @@ def _folds(mated: Tensor) -> Tensor:
 
 def _person_in(trials: Sequence[Trial]) -> Callable[[str], str] | None:
     """The part of a path that tells most mated pairs from most others, if there is one."""
-    for person in _folder, lambda file: _stem(file).rpartition("_")[0]:
-        kinds = ([t for t in trials if t.mated == kind] for kind in (True, False))
-        alike = [2 * sum(person(t.first) == person(t.second) for t in k) > len(k) for k in kinds]
-        if alike[0] != alike[1]:
+    for person in folder_of, lambda file: _stem(file).rpartition("_")[0]:
+        who = cache(person)
+        votes = Counter((t.mated, who(t.first) == who(t.second)) for t in trials)
+        if (votes[True, True] > votes[True, False]) != (votes[False, True] > votes[False, False]):
             return person
     return None
 
@@ -217,10 +215,6 @@ def _rfw_images(path: Path) -> Path | None:
     above = path.resolve().parent
     images = above.parent.with_name("data") / above.name if above.parent.name == "txts" else None
     return images if images and images.is_dir() else None
-
-
-def _folder(file: str) -> str:
-    return with_slashes(file).rpartition("/")[0]
 
 
 def _stem(file: str) -> str:

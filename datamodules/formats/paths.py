@@ -1,16 +1,11 @@
-"""Find a typed path as the Mac or Windows machine where it was typed would."""
+"""Find a data set, and any typed path as the Mac or Windows machine where it was typed would."""
 
 import os
-import unicodedata
 from contextlib import suppress
 from pathlib import Path
 
 from bioveil.errors import BioveilError
-
-
-def folded(name: str) -> str:
-    """Equal for names that differ in letter case, or in how an accent is encoded."""
-    return unicodedata.normalize("NFD", name).casefold()
+from bioveil.names import folded
 
 
 def with_slashes(typed: str) -> str:
@@ -67,5 +62,21 @@ class Finder:
 
 def find(folder: Path, relative: str) -> Path | None:
     """`folder / relative` in whatever spelling it exists, or None."""
-    found = relative if (folder / relative).exists() else Finder(folder).stored(relative)
-    return None if found is None else folder / found
+    stored = relative if (folder / relative).exists() else Finder(folder).stored(relative)
+    return None if stored is None else folder / stored
+
+
+def data_root(root: str | None) -> Path:
+    return Path(root or os.environ.get("BIOVEIL_DATA") or ".").expanduser()
+
+
+def locate(root: Path, option: str, relative: str) -> Path:
+    """The path that `--data.OPTION` names, below `root` or absolute."""
+    path = root / Path(relative).expanduser()
+    stored = path if path.exists() else find(root, relative)
+    if stored is None or not stored.exists():
+        raise BioveilError(
+            f"--data.{option} names {path}, which does not exist. Put it there, or set "
+            "--data.root or BIOVEIL_DATA to the folder that holds your data sets."
+        )
+    return stored

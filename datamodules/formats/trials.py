@@ -3,21 +3,25 @@
 import itertools
 import re
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from bioveil.datamodules.formats.image_lists import HEADINGS
+from bioveil.datamodules.formats.image_lists import PATH_HEADING
 from bioveil.datamodules.formats.images import is_image
-from bioveil.datamodules.formats.lists import Row, Table, read_table, whole_number
+from bioveil.datamodules.formats.lists import Row, Table, read_table
 from bioveil.datamodules.formats.paths import Finder, find, with_slashes
 from bioveil.errors import BioveilError
 from bioveil.metrics.protocols import FOLDS
+from bioveil.names import label_key, name_key, whole_number
 
 PAIR_NAME = re.compile(r"pairs|(?<![a-z])pair(?!ed)|_ann$", re.IGNORECASE)
-_MATED = dict.fromkeys(["1", "true", "yes", "same", "match", "mated", "genuine"], True)
-_MATED |= dict.fromkeys(["0", "-1", "false", "no", "diff", "different", "mismatch"], False)
-_MATED |= dict.fromkeys(["non-mated", "impostor", "imposter"], False)
+_LABEL_HEADING = "label|(is)?(same|match|mated|genuine)|target"
+_ONE_PERSON = "1|true|yes|same|match(ed)?|mated|genuine|positive"
+_TWO_PEOPLE = r"0|-1(\.0)?|false|no|diff(erent)?|impost[eo]r|negative"
+_NEGATION = r"(non?|not|mis|un)[\W_]?"
 _FORMS = "two paths and a label of 1 or 0, or LFW's `name i j` and `name i name j`"
 
 
@@ -32,13 +36,13 @@ class Trial(NamedTuple):
 
 
 def read_trials(path: Path) -> list[Trial]:
-    """Lines of two paths and a label, or of LFW's names and numbers."""
+    """Lines of two paths and a label, of LFW's names and numbers, or of SLLFW's single paths."""
     finder = Finder(path.parent)
 
     def score(cells: list[str]) -> int:
         # A blank within a path that does not exist was more likely a separator.
-        images = filter(is_image, cells)
-        return 2 * _score(cells) - any(" " in each and not finder.find(each) for each in images)
+        lost = (" " in image and not finder.find(image) for image in filter(is_image, cells))
+        return 2 * _score(cells) - any(lost)
 
     table = read_table(path, score, lambda cells: any(map(finder.stored, cells[:1])))
     if not table.rows:
@@ -46,19 +50,25 @@ def read_trials(path: Path) -> list[Trial]:
             f"this is no pair list that bioveil knows. Write its lines as {_FORMS}, or move it "
             "away to have pairs drawn"
         )
-    return _by_path(table) if any(map(is_image, table.rows[0].cells)) else _by_name(table)
+    if not any(map(is_image, table.rows[0].cells)):
+        return _by_name(table)
+    return _by_path(table) if table.rows[0].fields[1:] else _by_line(table)
 
 
 def holds_pairs(path: Path) -> bool:
     """Whether a list's first lines are pairs. Mated ones alone could be `name age sex` too."""
     with suppress(BioveilError):
         table = read_table(path, _score, sample=True)
-        paths = [sum(map(is_image, row.cells)) == 2 for row in table.rows]
-        shapes = {len(row.fields) for row in table.rows if _named(row.fields)}
+        if PAIR_NAME.search(path.stem) and table.rows:
+            first = table.rows[0].fields
+            if len(first) == 1 or _named(first):
+                return True
+        if {len(row.fields) for row in table.rows if _named(row.fields)} == {3, 4}:
+            return True
+        two_images = sum(sum(map(is_image, row.cells)) == 2 for row in table.rows)
         # An image list may have a second image, such as a mask, beside its `path`.
-        masked = len(table.columns(HEADINGS["path"])) == 1
-        by_name = shapes == {3, 4} or (bool(shapes) and bool(PAIR_NAME.search(path.stem)))
-        return by_name or (2 * sum(paths) > len(paths) and not masked)
+        masked = len(table.header(PATH_HEADING).columns(PATH_HEADING)) == 1
+        return 2 * two_images > len(table.rows) and not masked
     return False
 
 
@@ -71,14 +81,14 @@ def crossed_trials(path: Path) -> list[Trial]:
             "pairs. Restore the original list."
         )
     trials, dealt = [], Counter[bool]()
-    folded = any(row.fields[1:] != ["0"] and _numbers(row.fields[1:]) != [1] for row in rows)
+    has_folds = any(_numbers(row.fields[1:]) not in ([0], [1]) for row in rows)
     for both in zip(rows[::2], rows[1::2], strict=True):
         label, other = (_numbers(row.fields[1:]) for row in both)
         if len(label) != 1 or label != other or label[0] > FOLDS:
             raise both[1].error(f"each line of a pair needs an image and one label, 0 to {FOLDS}")
         mated = label[0] > 0
         # CALFW's labels are the folds of its mated pairs. All others are dealt in tenths.
-        fold = label[0] - 1 if mated and folded else dealt[mated] * FOLDS // (len(rows) // 4)
+        fold = label[0] - 1 if mated and has_folds else dealt[mated] * FOLDS // (len(rows) // 4)
         dealt[mated] += 1
         first, second = (with_slashes(row.fields[0]).rpartition("/")[2] for row in both)
         trials.append(Trial(first, second, mated, fold, both[1]))
@@ -93,15 +103,17 @@ def cfp_trials(root: Path, kind: str) -> list[Trial]:
         return read_table(path, lambda cells: len(_numbers(cells[:1])) * min(len(cells), 2)).rows
 
     images: dict[tuple[str, int], str] = {}
-    for pose, row in ((each, row) for each in set(kind) for row in rows(f"Pair_list_{each}.txt")):
-        number = whole_number(row.fields[0])
-        if number is None or (pose, number) in images or len(row.fields) != 2:
-            raise row.error("expected a new number and an image's path")
-        images[pose, number] = re.sub(r"^(\.\./)+", "", with_slashes(row.fields[1]))
+    for pose in set(kind):
+        for row in rows(f"Pair_list_{pose}.txt"):
+            number = whole_number(row.fields[0])
+            if number is None or (pose, number) in images or len(row.fields) != 2:
+                raise row.error("expected a new number and an image's path")
+            images[pose, number] = re.sub(r"^(\.\./)+", "", with_slashes(row.fields[1]))
     trials = []
     for fold, name in itertools.product(range(FOLDS), ("same", "diff")):
         for row in rows(f"Split/{kind}/{fold + 1:02d}/{name}.txt"):
-            if len(numbers := _numbers(row.fields)) != 2:
+            numbers = _numbers(row.fields)
+            if len(numbers) != 2:
                 raise row.error("expected two image numbers")
             first, second = map(images.get, zip(kind, numbers, strict=True))
             if not first or not second:
@@ -110,37 +122,62 @@ def cfp_trials(root: Path, kind: str) -> list[Trial]:
     return _balanced(trials, root / "Protocol/Split" / kind)
 
 
+def folder_of(file: str) -> str:
+    return with_slashes(file).rpartition("/")[0]
+
+
 def _by_path(table: Table) -> list[Trial]:
-    width = range(len(table.rows[0].cells))
-    images = [n for n in width if is_image(table.rows[0].cells[n])]
-    folds = table.columns("fold split")[:1]
-    folds *= all(_numbers([row.cell(n)]) for row in table.rows for n in folds)
-    labels = table.columns("label same issame match ismatch mated genuine target")[:1] or [
-        n
-        for n in width
-        if n not in folds and all(_mated(r.cell(n)) is not None for r in table.rows[:3])
-    ]
-    if len(images) != 2 or len(labels) != 1:
+    rows, width = table.rows, range(len(table.rows[0].cells))
+    header = table.header(f"{_LABEL_HEADING}|fold|split")
+    images = [n for n in width if is_image(rows[0].cells[n])]
+    folds = [n for word in ("fold", "split") for n in header.columns(word)]
+    folds = [n for n in folds if any(_numbers([row.cell(n)]) for row in rows)]
+    headed = header.columns(_LABEL_HEADING)
+    unused = headed or [n for n in width if n not in folds]
+    labels = [n for n in unused if all(_mated(row.cell(n)) is not None for row in rows[:3])]
+    if len(images) != 2 or not labels or (len(labels) > 1 and not headed):
         raise table.error(f"expected {_FORMS}. Among more columns, head the label's `same`")
     if any(
-        re.search("diff|mism|impost|non", row.cell(labels[0]), re.I) for row in table.above[-1:]
+        re.search("diff|mism|impost|non|not", row.cell(labels[0]), re.I) for row in table.above[-1:]
     ):
         raise table.error("its 1 may mean two people. Write 1 for one person, under `same`")
     trials = []
-    for row in table.rows:
-        (first, second), mated = map(row.cell, images), _mated(row.cell(labels[0]))
+    for row in rows:
+        first, second = map(row.cell, images)
+        mated, *others = (_mated(row.cell(n)) for n in labels)
         if not is_image(first) or not is_image(second) or mated is None:
             raise row.error("expected two images' paths, and 1 for one person or 0 for two")
-        fold = whole_number(row.cell(folds[0])) if folds else None
-        trials.append(Trial(first, second, mated, fold, row))
+        if any(other != mated for other in others):
+            raise row.error(f"the columns {header.text(labels)} disagree. Rename all but the label")
+        fold = _numbers([row.cell(n) for n in folds[:1]])
+        if folds and not fold:
+            raise row.error("its fold must be a number")
+        trials.append(Trial(first, second, mated, fold[0] if fold else None, row))
     return trials
+
+
+def _by_line(table: Table) -> list[Trial]:
+    """SLLFW's two lines a pair, in ten folds. The folders say which pairs are mated."""
+    rows = table.rows
+    if len(rows) % (4 * FOLDS):
+        raise table.error(f"its {len(rows)} paths do not make {FOLDS} even folds of pairs")
+    for row in rows:
+        if row.fields[1:] or not is_image(row.fields[0]) or not folder_of(row.fields[0]):
+            raise row.error("expected one image's path, with its person's folder")
+    trials = []
+    for position in range(0, len(rows), 2):
+        first, second = rows[position].fields[0], rows[position + 1].fields[0]
+        mated = name_key(folder_of(first)) == name_key(folder_of(second))
+        trials.append(Trial(first, second, mated, position * FOLDS // len(rows), rows[position]))
+    return _balanced(trials, table.path)
 
 
 def _by_name(table: Table) -> list[Trial]:
     """LFW's `pairs.txt` starts with `folds count`, its Dev lists with `count`, and RFW's bare."""
-    headers = (_numbers(re.split(r"[\s,;]+", " ".join(row.fields))) for row in table.above[::-1])
-    *folds, count = next((each for each in headers if len(each) in (1, 2)), [0])
-    if (folds or count) and (promised := 2 * count * (folds or [1])[0]) != len(table.rows):
+    lines = (_numbers(re.split(r"[\s,;|]+", " ".join(row.fields))) for row in table.above[::-1])
+    *folds, count = next((numbers for numbers in lines if len(numbers) in (1, 2)), [0])
+    promised = 2 * count * (folds[0] if folds else 1)
+    if (folds or count) and promised != len(table.rows):
         raise table.error(
             f"it has {len(table.rows)} lines of pairs, but its header promises {promised}. "
             "Restore the original list"
@@ -149,18 +186,19 @@ def _by_name(table: Table) -> list[Trial]:
         raise table.error(f"it must start with a header, as `10 300`, or make {FOLDS} even folds")
     trials = []
     for position, row in enumerate(table.rows):
-        if not (named := _named(row.fields)):
+        images = _named(row.fields)
+        if not images:
             raise row.error("expected `name i j` or `name i name j`")
         fold = position // (2 * count) if folds else None
-        trials.append(Trial(named[0], named[1], len(row.fields) == 3, fold, row))
-    return _balanced(trials, table.path, [*range(folds[0])] if folds else [None])
+        trials.append(Trial(images[0], images[1], len(row.fields) == 3, fold, row))
+    return _balanced(trials, table.path, range(folds[0]) if folds else [None])
 
 
 def _balanced(
-    trials: list[Trial], source: Path, folds: list[int | None] | None = None
+    trials: list[Trial], source: Path, folds: Sequence[int | None] = range(FOLDS)
 ) -> list[Trial]:
     counts = Counter((trial.fold, trial.mated) for trial in trials)
-    sizes = [(counts[fold, True], counts[fold, False]) for fold in folds or range(FOLDS)]
+    sizes = [(counts[fold, True], counts[fold, False]) for fold in folds]
     if not trials or len({size for both in sizes for size in both}) > 1:
         raise BioveilError(
             f"{source}: every fold needs equally many mated and non-mated pairs, but they have "
@@ -177,16 +215,20 @@ def _score(cells: list[str]) -> int:
 def _named(cells: list[str]) -> list[str]:
     """The two images of `name i j` or `name i name j`, without their suffix."""
     cells = [*cells[:2], cells[0], cells[2]] if len(cells) == 3 else cells
-    if len(cells) != 4 or not (numbers := _numbers(cells[1::2])) or is_image(cells[0]):
+    numbers = _numbers(cells[1::2])
+    if len(cells) != 4 or not numbers or is_image(cells[0]):
         return []
     return [f"{name}/{name}_{n:04d}" for name, n in zip(cells[::2], numbers, strict=True)]
 
 
+@lru_cache(64)
 def _mated(cell: str) -> bool | None:
-    return _MATED.get("".join(map(str, _numbers([cell]))) or cell.lower().removesuffix(".0"))
+    if re.fullmatch(f"{_TWO_PEOPLE}|{_NEGATION}({_ONE_PERSON})", label_key(cell)):
+        return False
+    return True if re.fullmatch(_ONE_PERSON, label_key(cell)) else None
 
 
 def _numbers(words: list[str]) -> list[int]:
     """Empty unless all are numbers."""
-    numbers = [number for word in words if (number := whole_number(word)) is not None]
+    numbers = [number for number in map(whole_number, words) if number is not None]
     return numbers if len(numbers) == len(words) else []

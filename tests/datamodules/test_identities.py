@@ -2,9 +2,8 @@ import pytest
 from fakes import write_cfp, write_people
 
 from bioveil.datamodules import FaceDataModule
-from bioveil.datamodules.face.identities import hold_out, read_names, without_listed
-from bioveil.datamodules.face.layouts import index_faces
-from bioveil.datamodules.face.overlap import find_overlap
+from bioveil.datamodules.identities import find_overlap, hold_out, read_names, without_listed
+from bioveil.datamodules.layouts import index_faces
 from bioveil.errors import BioveilError
 
 
@@ -40,6 +39,16 @@ def test_a_list_that_may_have_lost_someone_is_an_error(tmp_path, listed, message
     (tmp_path / "list.txt").write_text(listed)
     with pytest.raises(BioveilError, match=message):
         without_listed(index_faces(write_cfp(tmp_path / "cfp")), tmp_path / "list.txt")
+
+
+def test_a_list_that_covers_other_sets_shows_every_stranger_and_can_be_used(tmp_path):
+    write_people(tmp_path / "set", [f"m{n}" for n in range(7)])
+    (tmp_path / "list.txt").write_text("m9\nm1\nm8\nm4\n")
+    options = {"train": "set", "exclude": "list.txt", "validation_identities": 2}
+    with pytest.raises(BioveilError, match=r"(?s)exclude_unmatched ignore.*m9.*m8"):
+        FaceDataModule(".", **options).describe()
+    seen = FaceDataModule(".", **options, exclude_unmatched="ignore").state_dict()["seen"]
+    assert sorted(seen) == ["m0", "m2", "m3", "m5", "m6"]
 
 
 def test_names_come_from_a_list_like_vggface2s(tmp_path):

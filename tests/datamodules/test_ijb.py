@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from foreign_models import write_onnx
 
 from bioveil import api
-from bioveil.datamodules.face.layouts import index_faces
-from bioveil.datamodules.formats import long_lists
+from bioveil.datamodules.formats import ijb as ijb_lists
 from bioveil.datamodules.formats.image_set import FaceDataset
+from bioveil.datamodules.layouts import index_faces
 from bioveil.errors import BioveilError
 from bioveil.lightning_modules import FaceRecognizer
 from bioveil.metrics import bootstrap, roc, templates
@@ -167,7 +167,7 @@ def line(number, text):
     ],
 )
 def test_a_damaged_list_is_refused(root, end, change, message, monkeypatch):
-    monkeypatch.setattr(long_lists, "_CHARACTERS_AT_ONCE", 1000)
+    monkeypatch.setattr(ijb_lists, "_CHARACTERS_AT_ONCE", 1000)
     with pytest.raises(BioveilError, match=message):
         index_faces(edited(root, end, change))
 

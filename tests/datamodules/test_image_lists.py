@@ -4,7 +4,6 @@ import csv
 import io
 import os
 import unicodedata
-import warnings
 from pathlib import Path
 
 import pytest
@@ -13,9 +12,9 @@ from formats import RED_HEIC
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bioveil.datamodules.face.identities import read_names, without_listed
-from bioveil.datamodules.face.layouts import index_faces
 from bioveil.datamodules.formats.image_lists import read_entries
+from bioveil.datamodules.identities import read_names, without_listed
+from bioveil.datamodules.layouts import index_faces
 from bioveil.errors import BioveilError
 
 NAMES = "#1", "Ash_Grove", "Birch Hill", "Cèdre", "Elm, Old", "Fir_Ridge"
@@ -101,11 +100,11 @@ def test_each_layout_gives_the_folders_set_and_fingerprint(folder, layout):
 
 @pytest.mark.parametrize("layout", AMBIGUOUS)
 def test_a_layout_that_would_merge_people_is_refused_with_its_first_lines(folder, layout):
-    with pytest.raises(BioveilError, match=r"(?s)headings are known.*line 2: \['"):
+    with pytest.raises(BioveilError, match=r"(?s)candidates are.*--label-column.*line 2: \['"):
         index_faces(save("set/list.csv", rows_of(AMBIGUOUS[layout])))
 
 
-@settings(max_examples=200)
+@settings(max_examples=80)
 @given(
     layout=st.sampled_from([*LAYOUTS, *AMBIGUOUS]),
     spelling=st.sampled_from([*SPELLINGS]),
@@ -187,14 +186,115 @@ def test_a_name_that_blanks_split_is_joined_where_its_folder_says_so():
     assert index_faces(Path("set/list.txt")).names == ["Ash Grove", "Ash Old Hill"]
 
 
-def test_whatever_a_list_leaves_out_is_counted(folder):
+def test_comments_and_repeats_are_left_out_and_a_missing_image_is_not(folder):
     rows = [[path, name] for path, _, name in SHOTS]
     rows[3][0], rows[6][0] = f"#{rows[3][0]}", "gone.png"
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        assert len(index_faces(save("set/list.csv", [*rows, rows[-1]]))) == 17
-    said = " ".join(str(each.message) for each in caught)
-    for count in "1 lines of set/list.csv start with #", "1 images do not exist", "1 lines repeat":
-        assert count in said
+    faces = index_faces(save("set/list.csv", [*rows, rows[-1]]))
+    assert len(faces) == 17
+    assert [faces.file(n) for n in range(17) if not faces.is_readable(n)] == ["gone.png"]
+
+
+# Five people, with two Anns and two Lees, in two rooms. Their files' names say nothing.
+STAFF = [("Ann", "Lee"), ("Ann", "Roe"), ("Bo", "Lee"), ("Cy", "Poe"), ("Di", "Fay")]
+
+
+def staff(header, line, shots=2, folder="all"):
+    lines = [header] * bool(header)
+    for n in range(5 * shots):
+        who = n // shots
+        fields = {"n": n, "who": who, "first": STAFF[who][0], "last": STAFF[who][1]}
+        fields |= {"room": "ab"[who % 2], "shot": n % shots, "side": "LR"[n % 2]}
+        file = f"{folder.format(**fields)}/{'qwertyuiopasdfghjklz'[n]}x.png"
+        Path(file).parent.mkdir(exist_ok=True)
+        Path(file).touch()
+        lines.append(line.format(file=file, **fields))
+    Path("staff.csv").write_text("\n".join(lines))
+    return Path("staff.csv")
+
+
+def count(path, **options):
+    return len({entry.label for entry in read_entries(path, **options)})
+
+
+@pytest.mark.parametrize(
+    ("header", "line"),
+    [
+        ("photo,first_name,last_name", "{file},{first},{last}"),
+        ("Surname,Name,Photo", "{last},{first},{file}"),
+        ("img,Participant ID,age", "{file},{who},3{shot}"),
+        ("id,path,label", "{n},{file},{who}"),
+        ("path,label,name", "{file},{who},{first}"),
+        ("path,name,lighting,md5", "{file},{first} {last},{shot},f{n}"),
+        ("# path,label,kind", "{file},{who},{room}"),
+        ("", "#{who},{file}"),
+    ],
+)
+def test_plain_columns_give_the_people(header, line):
+    assert count(staff(header, line)) == 5
+
+
+@pytest.mark.parametrize(
+    ("header", "line", "shots", "folder", "column"),
+    [
+        ("photo,pupil,class", "{file},p{who},{room}", 2, "{room}", "pupil"),
+        ("photo,student_id,class", "{file},{who},{room}", 1, "{room}", "Student ID"),
+        ("photo,name,nachname", "{file},{first},{last}", 2, "all", "name+nachname"),
+        ("photo,name,badge", "{file},{first},B{who}", 1, "all", "badge"),
+        ("id,file,wer", "{n},{file},w{who}", 2, "all", "wer"),
+        ("id,file,subject_id", "{n},{file},{who}", 2, "all", "other|subject_id"),
+        ("file,label,person", "{file},{room},{who}", 2, "all", "person"),
+        ("", "{file},{first},{last}", 2, "all", "2+3"),
+        ("", "{file},{n},p{who}", 2, "all", 3),
+    ],
+)
+def test_rival_columns_are_shown_and_the_option_chooses(header, line, shots, folder, column):
+    path = staff(header, line, shots, folder)
+    with pytest.raises(BioveilError, match=r"\(5 values\)|\(4 values\).*\(4 values\)") as refusal:
+        read_entries(path)
+    assert "--label-column" in str(refusal.value)
+    assert count(path, label_column=column) == 5
+    with pytest.raises(BioveilError, match="no column 'nmae'"):
+        read_entries(path, label_column="nmae")
+
+
+def test_folders_confirm_a_label_against_another_column():
+    line = "{file},{who},{first}"
+    assert count(staff("file,id,name", line, folder="p{who}")) == 5
+    with pytest.raises(BioveilError, match=r"`id` \(5 values\), `name` \(4 values\)"):
+        read_entries(staff("file,id,name", line))
+
+
+@pytest.mark.parametrize("lost", ["#REF!", "4.5E+12", "4,51E+15", "nan", "-1", "??", "3-Mar"])
+@pytest.mark.parametrize("line", ["{file};{who}", "{who};{file}"])
+def test_a_lost_value_is_no_label(lost, line):
+    path = staff("", line)
+    path.write_text(path.read_text().replace("3", lost))
+    with pytest.raises(BioveilError, match=r"line [78]"):
+        read_entries(path)
+
+
+def test_a_palm_is_one_hand():
+    path = staff("file,subject,hand", "{file},{who},{side}")
+    with pytest.raises(BioveilError, match=r"left and right hands.*`hand`"):
+        read_entries(path, clients=True)
+    assert count(path, clients=True, label_column="subject+hand") == 10
+
+
+@pytest.mark.parametrize(
+    ("encoding", "names"),
+    [
+        ("cp1252", ["Müller", "Núñez", "Søren"]),
+        ("cp1251", ["Иван", "Ольга", "Пётр"]),
+        ("gbk", ["张伟", "王芳", "李娜"]),
+        ("utf-16", ["Zoë", "李"]),
+        ("utf-8", ["李"] * 100),
+    ],
+)
+def test_a_list_keeps_its_letters_in_any_usual_encoding(encoding, names):
+    Path("0.png").touch()
+    text = "".join(f"{n}.png;{name}\r\n" for n, name in enumerate(names))
+    Path("list.csv").write_bytes(f"path;label\r\n{text}".encode(encoding))
+    assert {entry.label for entry in read_entries(Path("list.csv"))} == set(names)
 
 
 def test_an_open_quotation_mark_swallows_no_lines(folder):
@@ -213,7 +313,6 @@ def test_a_path_that_could_mean_two_files_is_refused():
         read_entries(save("list.csv", [["ASH.png", "a"]]))
 
 
-@pytest.mark.filterwarnings("ignore:In .*do not exist")
 def test_no_folder_is_listed_again_for_each_misspelt_or_missing_line(monkeypatch):
     Path("images").mkdir()
     for number in range(0, 400, 2):

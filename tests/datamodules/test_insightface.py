@@ -14,10 +14,10 @@ from torch.utils.data import DataLoader
 
 from bioveil.cli import main
 from bioveil.datamodules import FaceDataModule
-from bioveil.datamodules.face.layouts import index_faces
-from bioveil.datamodules.formats import recordio
+from bioveil.datamodules.formats import insightface
 from bioveil.datamodules.formats.image_set import FaceDataset
 from bioveil.datamodules.formats.pair_lists import listed_pairs
+from bioveil.datamodules.layouts import index_faces
 from bioveil.errors import BioveilError
 
 CONTENTS = [(7, b"first"), (3, b"abcd" + MAGIC + b"efgh" + MAGIC + b"i"), (7, MAGIC), (5, b"last")]
@@ -127,7 +127,7 @@ def test_a_bin_that_names_another_callable_is_refused_unexecuted(callable_):
 
 
 def test_a_record_past_the_limit_is_refused_unread(monkeypatch):
-    monkeypatch.setattr(recordio, "MAX_RECORD_BYTES", 1 << 20)
+    monkeypatch.setattr(insightface, "MAX_RECORD_BYTES", 1 << 20)
     with pytest.raises(BioveilError, match="over 1 MiB"):
         index_faces(write_rec(Path("set"), [(0, bytes(1 << 20)), (1, b"x")]))
 

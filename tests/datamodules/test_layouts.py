@@ -4,9 +4,10 @@ import torch
 from fakes import write_cfp, write_image, write_lfw, write_people
 from PIL import Image
 
-from bioveil.datamodules.face.layouts import index_faces
+from bioveil.datamodules import FaceDataModule
 from bioveil.datamodules.formats.image_set import FaceDataset
 from bioveil.datamodules.formats.pair_lists import listed_pairs
+from bioveil.datamodules.layouts import index_faces
 from bioveil.errors import BioveilError
 
 RESAVED = {
@@ -119,11 +120,18 @@ def test_a_damaged_list_is_an_error(tmp_path, write, file, old, new, message):
         trials(tmp_path)
 
 
-def test_a_list_in_another_encoding_is_named(tmp_path):
-    path = write_lfw(tmp_path) / "pairs.txt"
+def test_a_list_that_powershell_wrote_gives_the_same_pairs(tmp_path):
+    clean, path = trials(write_lfw(tmp_path)), tmp_path / "pairs.txt"
     path.write_text(path.read_text(), encoding="utf-16")
-    with pytest.raises(BioveilError, match="UTF-8"):
-        trials(tmp_path)
+    assert trials(tmp_path) == clean
+
+
+def test_whole_photos_are_refused_with_the_command_that_aligns_them(benchmarks):
+    photos = benchmarks("lfw_unaligned")
+    with pytest.raises(BioveilError, match=f"`bioveil prepare faces {photos} "):
+        FaceDataModule(benchmarks={"t": str(photos)}).evaluation_sets("predict")
+    with pytest.raises(BioveilError, match="holds whole photos"):
+        FaceDataModule(train=str(photos)).describe()
 
 
 @pytest.mark.parametrize(("name", "sizes"), [("lfw", [6000]), ("cfp", [7000, 7000])])

@@ -11,8 +11,8 @@ from PIL import Image
 from rapidfuzz import process
 
 from bioveil.datamodules import FaceDataModule, PalmDataModule
-from bioveil.datamodules.face.overlap import find_overlap
 from bioveil.datamodules.formats import image_set, index_cache
+from bioveil.datamodules.identities import find_overlap
 from bioveil.errors import BioveilError
 
 TRAINED, OTHERS = ["Heath", "Moor", "Fen", "Marsh", "Glen"], ["Ness", "Tor", "Wold"]

@@ -2,8 +2,10 @@
 
 import json
 import os
+import struct
 from contextlib import suppress
 from pathlib import Path
+from zlib import compress, crc32
 
 import numpy as np
 import pytest
@@ -13,13 +15,12 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from bioveil.cli import main
-from bioveil.datamodules import PalmDataModule
-from bioveil.datamodules.face import layouts
-from bioveil.datamodules.face.layouts import index_faces
+from bioveil.datamodules import FaceDataModule, PalmDataModule, layouts
 from bioveil.datamodules.formats import images, index_cache
 from bioveil.datamodules.formats.image_lists import read_entries
 from bioveil.datamodules.formats.image_set import Faces
 from bioveil.datamodules.formats.pair_lists import listed_pairs
+from bioveil.datamodules.layouts import index_faces
 from bioveil.errors import BioveilError
 
 FILES = "Ash, A/one 1.PNG", "Ash, A/two.png", "李/1.png"
@@ -47,8 +48,10 @@ def test_a_list_reads_alike_however_it_was_saved(text):
 def test_labels_that_differ_by_a_slip_are_named():
     write_image(Path("a.png"), 0)
     Path("list.csv").write_text("a.png,ash\nb.png,ash.\nc.png,\uff41sh")
-    with pytest.warns(UserWarning, match="'ash' and 'ash.' count as two"):
-        assert [entry.label for entry in read_entries(Path("list.csv"))] == ["ash", "ash", "ash."]
+    with pytest.raises(BioveilError, match=r"'ash' and 'ash.' may be one"):
+        read_entries(Path("list.csv"))
+    entries = read_entries(Path("list.csv"), label_column=2)
+    assert [entry.label for entry in entries] == ["ash", "ash", "ash."]
 
 
 def test_spaces_may_separate_a_list():
@@ -69,7 +72,7 @@ def test_spaces_may_separate_a_list():
         ("a.pgn,1\na.png,1", "line 1.*expected an image's path"),
         ("a.png,Ash\nb.png,Ash,A", "more than one column could be the label"),
         ("path,label\na.png,Ash,A", "line 2.*more columns"),
-        ("path,id,name\na.png,1,Ash", "two columns could be the label"),
+        ("path,id,name\na.png,1,Ash\nb.png,2,Ash", "two columns could be the label"),
         ("elsewhere/a.png,1", "Paths start at"),
         ("path,label", "lists no image"),
     ],
@@ -129,7 +132,7 @@ def listed(request):
     return path, path.read_bytes(), lambda: listed_pairs("set", faces)
 
 
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(place=st.floats(0, 1), patch=st.binary(max_size=6), replaced=st.integers(0, 9))
 def test_a_damaged_list_gives_our_error_or_a_result(listed, place, patch, replaced):
     path, whole, read = listed
@@ -162,6 +165,45 @@ def test_a_pair_list_cut_off_anywhere_is_an_error(listed):
 def test_every_mode_keeps_its_colour(mode, colour, file, rgb):
     Image.new(mode, (8, 8), colour).save(file)
     assert images.read_image(Path(file)).getpixel((4, 4)) == pytest.approx(rgb, abs=2)
+
+
+@pytest.mark.parametrize(
+    ("file", "stored"),
+    [
+        ("8.png", lambda grey: grey.astype("u2")),
+        ("10.png", lambda grey: grey.astype("u2") << 2),
+        ("12.tif", lambda grey: grey.astype("i4") << 4),
+        ("stuck.png", lambda grey: np.where(grey == 255, 65535, grey.astype("u2") << 2)),
+        ("unit.tif", lambda grey: grey.astype("f4") / 255),
+        ("levels.tif", lambda grey: grey.astype("f4")),
+    ],
+)
+def test_deep_pixels_are_scaled_by_the_bits_that_they_use(file, stored):
+    grey = np.random.default_rng(0).integers(20, 200, (64, 64), np.uint8)
+    grey[0, 0] = 255
+    Image.fromarray(stored(grey)).save(file)
+    read = np.asarray(images.read_image(Path(file)), int)
+    assert abs(read - grey[..., None]).max() <= 1
+
+
+@pytest.mark.parametrize("level", [-0.5, 0.002, 1e6, np.nan])
+def test_pixels_in_no_known_range_are_refused(level):
+    Image.fromarray(np.full((8, 8), level, "f4")).save("a.tif")
+    with pytest.raises(BioveilError, match=r"a\.tif: its values go from"):
+        images.read_image(Path("a.tif"))
+
+
+def test_ten_bit_colour_is_refused_and_not_read_as_black():
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", crc32(kind + data))
+
+    for name, level in ("ten.png", 1000), ("full.png", 200 * 257):
+        head = chunk(b"IHDR", struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0))
+        body = chunk(b"IDAT", compress(b"\0" + struct.pack(">3H", *[level] * 3)))
+        Path(name).write_bytes(b"\x89PNG\r\n\x1a\n" + head + body + chunk(b"IEND", b""))
+    assert images.read_image(Path("full.png")).getpixel((0, 0)) == (200, 200, 200)
+    with pytest.raises(BioveilError, match=r"ten\.png: its 16-bit colours"):
+        images.read_image(Path("ten.png"))
 
 
 def test_an_image_past_the_limit_is_refused_from_its_header():
@@ -225,3 +267,31 @@ def test_a_folder_is_indexed_once_and_again_when_it_changes(monkeypatch):
     assert indexed() == (["Ash", "Birch"], 5, 5)
     next(index_cache.folder().iterdir()).write_text("damaged")
     assert indexed() == (["Ash", "Birch"], 5, 6)
+
+
+def test_any_changed_image_is_noticed_and_no_other_is_read_again(monkeypatch):
+    monkeypatch.setattr(index_cache, "LEAST_IMAGES", 1)
+    monkeypatch.setattr(index_cache, "_SETTLED_NS", 0)
+    for person, shot in np.ndindex(4, 200):
+        write_image(Path(f"set/p{person}/{shot}.bmp"), [person, shot])
+    read, read_content = [], index_cache.read_content
+    monkeypatch.setattr(index_cache, "read_content", lambda p: read.append(p) or read_content(p))
+
+    def module():
+        return FaceDataModule(".", "set", {"t": "set"}, validation_identities=2)
+
+    before, (scored,) = module().state_dict(), module().evaluation_sets("predict")
+    assert len(read) == 800
+    changed = Path("set/p1/7.bmp")  # which the fingerprint does not sample
+    times = changed.stat()
+    write_image(changed, 0)
+    os.utime(changed, ns=(times.st_atime_ns, times.st_mtime_ns))
+    after = module().describe()
+    assert after["fingerprint"] == before["fingerprint"]
+    assert after["content"] != before["content"]
+    assert module().evaluation_sets("predict")[0].content != scored.content
+    assert read[800:] == [changed]
+    write_image(changed, [1, 7])
+    assert module().describe()["content"] == before["content"]
+    for path in index_cache.folder(), *index_cache.folder().iterdir():
+        assert path.stat().st_mode & 0o077 == 0

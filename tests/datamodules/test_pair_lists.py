@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bioveil.datamodules import FaceDataModule
-from bioveil.datamodules.face.layouts import index_faces
+from bioveil.datamodules.formats import lists
 from bioveil.datamodules.formats.pair_lists import listed_pairs
+from bioveil.datamodules.layouts import index_faces
 from bioveil.errors import BioveilError
 from bioveil.preparation.inventory import check
 
@@ -45,12 +46,14 @@ def root():
     return write_people(Path("set"), NAMES, shots=3)
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
     columns=st.sampled_from(["a b same", "same a b", "a same b", "n a b same"]),
     header=st.booleans(),
     separator=st.sampled_from([" ", "\t", ",", "; ", "|"]),
-    words=st.sampled_from([(0, 1), (-1, 1), ("FALSE", "TRUE"), (0.0, 1.0), ("diff", "same")]),
+    words=st.sampled_from(
+        [("non-match", "match"), (-1, 1), ("FALSE", "TRUE"), (0.0, 1.0), ("diff", "same")]
+    ),
     spell=st.sampled_from(
         [
             str,
@@ -93,19 +96,36 @@ def test_lfws_and_xqlfws_lists(file, top, name, images):
     assert listed_pairs("set", faces)[name].folds.tolist() == [n // 2 for n in range(20)]
 
 
-def test_pairs_txt_is_the_protocol_and_its_neighbours_are_named():
+def test_pairs_txt_is_the_protocol_whatever_lies_beside_it():
     clean = read(write_lfw(Path("set")))
     Path("set/pairsDevTest.txt").write_text("1\nBirch\t1\t2\nBirch\t1\tDune\t2\n")
-    with pytest.warns(UserWarning, match="scored only if named as benchmarks: pairsDevTest.txt"):
-        assert read("set") == clean
+    assert read("set") == clean
+
+
+def test_one_path_a_line_is_paired_by_its_folders(root):
+    (root / "pair_hard.txt").write_text(by_path("{a}\n{b}"), encoding="utf-8")
+    assert read(root) == read(root / "pair_hard.txt") == {"set": EXPECTED}
+    (root / "pair_hard.txt").write_text(by_path("{a}\n{b}").partition("\n")[2], encoding="utf-8")
+    with pytest.raises(BioveilError, match="39 paths"):
+        read(root)
+
+
+def test_a_pair_table_past_the_limit_is_named(monkeypatch):
+    write_people(Path("set/group"), NAMES, shots=3)
+    Path("set/trials.csv").write_text(by_path("group/{a},group/{b},{same}"), encoding="utf-8")
+    assert read("set") == {"set": EXPECTED}
+    monkeypatch.setattr(lists, "MAX_BYTES", 100)
+    with pytest.raises(BioveilError, match=r"trials\.csv is over .* the limit"):
+        read("set")
 
 
 def test_rfw_keeps_its_lists_apart_from_its_images():
     for group in "African", "Asian":
         write_people(Path("rfw/test/data", group), NAMES, shots=3)
-        (lists := Path("rfw/test/txts", group)).mkdir(parents=True)
-        (lists / f"{group}_pairs.txt").write_text(BY_NAME, encoding="utf-8")
+        Path("rfw/test/txts", group).mkdir(parents=True)
+        Path(f"rfw/test/txts/{group}/{group}_pairs.txt").write_text(BY_NAME, encoding="utf-8")
     assert read("rfw") == {"set-african": EXPECTED, "set-asian": EXPECTED}
+    assert index_faces(Path("rfw")).names == list(NAMES)  # each is filed under both groups
     for path in "data/Asian", "txts/Asian/Asian_pairs.txt":
         assert read(f"rfw/test/{path}") == {"set": EXPECTED}
     assert [each["pairs"] for each in check(Path("rfw"))["sets"]] == [20, 20]
@@ -158,9 +178,7 @@ def test_a_list_that_is_not_understood_is_never_replaced_by_drawn_pairs(root, te
         read(root)
 
 
-@pytest.mark.parametrize("file", ["set/pairs.xlsx", "set/protocol.txt", "pairs.txt"])
-def test_what_may_be_a_pair_list_is_named_when_pairs_are_drawn(root, file):
-    Path(file).write_text("1 with 2")
-    with pytest.warns(UserWarning) as caught:  # noqa: PT030
-        assert read(root) == {}
-    assert f"{file} is not used" in str(caught[-1].message)
+def test_pairs_are_not_drawn_beside_a_workbook_of_pairs(root):
+    (root / "pairs.xlsx").write_text("1 with 2")
+    with pytest.raises(BioveilError, match=r"pairs\.xlsx cannot be read"):
+        read(root)

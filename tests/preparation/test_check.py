@@ -1,3 +1,4 @@
+import itertools
 import json
 import shutil
 from pathlib import Path
@@ -6,6 +7,7 @@ from fakes import write_cfp, write_image, write_lfw, write_people
 from formats import python2_bin, write_rec
 
 from bioveil.cli import main
+from bioveil.preparation.inventory import check
 
 
 def test_check_names_each_set_and_what_is_wrong_with_it(capsys):
@@ -47,3 +49,16 @@ def test_a_set_that_cannot_be_used_and_an_empty_folder_are_errors(refused):
     assert "Cannot be used as it is: lfw" in refused("check", "lfw")
     Path("empty").mkdir()
     assert "holds no images" in refused("check", "empty")
+
+
+def test_check_reads_the_palm_trees_and_lists_that_fit_reads():
+    for palm, shot in itertools.product(range(6), range(1, 4)):
+        hand = ["Left", "Right"][palm % 2]
+        write_image(Path(f"iitd/Segmented/{hand}/{palm // 2 + 1:03}_{shot}.bmp"), [palm, shot])
+        write_image(Path(f"iitd/{hand} Hand/{palm // 2 + 1:03}_{shot}.jpg"), [palm, shot])
+        write_image(Path(f"visits/lab/h{palm}/session{1 + shot % 2}/{shot}.png"), [palm, shot])
+    lines = (f"{p},{p.name[:3]},{p.parent.name}\n" for p in Path().glob("iitd/Seg*/*/*"))
+    Path("hands.csv").write_text("file,id,hand\n" + "".join(lines))
+    for path, *options in ["iitd"], ["visits"], ["hands.csv", "id+hand", "folders"]:
+        (record,) = check(Path(path), *options)["sets"]
+        assert (record["identities"], record["images"], record["error"]) == (6, 18, None)

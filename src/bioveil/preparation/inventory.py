@@ -1,133 +1,178 @@
-"""`check`: read every image of the sets in a folder, and compare the sets with each other."""
+"""`check`: find the sets in a folder, read all their images, and compare them with each other."""
 
 import itertools
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple, cast, get_args
 
-from bioveil._progress import progress
-from bioveil.datamodules.discovery import UNLABELLED, recognise
-from bioveil.datamodules.face.ijb import TemplateFaces
-from bioveil.datamodules.face.layouts import index_faces
-from bioveil.datamodules.face.overlap import are_names, find_overlap
-from bioveil.datamodules.formats.copies import pixel_digest
+from tabulate import tabulate
+
+from bioveil.datamodules.formats.ijb import TemplateFaces, ijb_names
+from bioveil.datamodules.formats.image_lists import LabelColumn, holds_labels
 from bioveil.datamodules.formats.image_set import Faces
-from bioveil.datamodules.formats.images import list_tree
-from bioveil.datamodules.formats.pair_lists import listed_pairs
-from bioveil.datamodules.palm import layouts as palm_layouts
+from bioveil.datamodules.formats.images import list_folder, list_tree
+from bioveil.datamodules.formats.index_cache import UNREADABLE, read_digests
+from bioveil.datamodules.formats.lists import is_list
+from bioveil.datamodules.formats.pair_lists import PairedFaces, crossed_list, listed_pairs
+from bioveil.datamodules.formats.paths import find
+from bioveil.datamodules.formats.trials import holds_pairs
+from bioveil.datamodules.identities import are_names, find_overlap
+from bioveil.datamodules.layouts import defining_lists, index_faces
+from bioveil.datamodules.palm.layouts import Layout, layout_of_tree, read_shots
 from bioveil.errors import BioveilError
-from bioveil.reports.text import as_text
 
 CHECK_FORMAT = 1
-_SHOWN, _CHUNK = 5, 256
+_FILE_KINDS = {".rec": "RecordIO", ".bin": "verification file"}
+_UNLABELLED = "unlabelled images", "BSDS500"
+_SAMPLED_FOLDERS, _SHOWN = 20, 5
 
 
 class _Set(NamedTuple):
     record: dict[str, Any]
     names: list[str]  # of the people, where faces have them
-    digests: set[bytes]
+    digests: set[int]
 
 
-def check(path: Path) -> dict[str, Any]:
+def check(
+    path: Path, label_column: LabelColumn = None, layout: str | None = None
+) -> dict[str, Any]:
+    """Every finding. With a palm `layout`, `path` is read as one palm set, as `fit` would."""
     if not path.exists():
         raise BioveilError(f"{path} does not exist.")
-    if not (found := list(recognise(path))):
+    if layout not in (None, *get_args(Layout)):
+        raise BioveilError(f"--layout is one of {', '.join(get_args(Layout))}.")
+    kinds = [(path, layout)] if layout else _recognise(path)
+    sets = [_examine(where, kind, label_column) for where, kind in kinds]
+    if not sets:
         raise BioveilError(f"{path} holds no images, and no .rec, .bin or list of images.")
-    sets = [_examine(where, kind) for where, kind in found]
     shared = []
     for first, second in itertools.combinations(sets, 2):
         overlap = find_overlap(first.names, second.names)
-        both = {"sets": [first.record["path"], second.record["path"]]}
-        both |= {"identities": overlap.shared, "similar": overlap.similar}
         images = len(first.digests & second.digests)
         if overlap.shared or overlap.similar or images:
-            shared.append(both | {"images": images})
-    return {"format": CHECK_FORMAT, "sets": [each.record for each in sets], "shared": shared}
+            both = {"sets": [first.record["path"], second.record["path"]], "images": images}
+            shared.append(both | {"identities": overlap.shared, "similar": overlap.similar})
+    return {"format": CHECK_FORMAT, "sets": [read.record for read in sets], "shared": shared}
 
 
-def _examine(path: Path, kind: str) -> _Set:
+def _recognise(path: Path, depth: int = 4) -> Iterator[tuple[Path, str]]:
+    """Each set at or below `path`, with its kind. A palm set's is its --data.layout."""
+    if not path.is_dir():
+        if is_list(path):
+            yield path, "pair list" if holds_pairs(path) else "image list"
+        elif path.suffix.lower() in _FILE_KINDS:
+            yield path, _FILE_KINDS[path.suffix.lower()]
+        return
+    images, folders = list_folder(path)
+    kind = _kind(path, images, folders)
+    lists = [] if crossed_list(path) else defining_lists(path)
+    for listed in lists:
+        yield listed, "pair list"
+        # The folders that the pairs do not name may hold other sets.
+        with suppress(BioveilError):  # which is reported with the list
+            paired = {file.partition("/")[0] for file in PairedFaces(path, [listed]).files()}
+            folders = [folder for folder in folders if folder not in paired]
+    if kind and not lists:
+        yield path, kind
+    for file in sorted(path.glob("[!.]*.*")):
+        if file.suffix.lower() in _FILE_KINDS or (
+            is_list(file) and not kind and holds_labels(file)
+        ):
+            yield from _recognise(file)
+    if (lists or not kind) and depth:
+        for folder in folders:
+            yield from _recognise(path / folder, depth - 1)
+
+
+def _kind(path: Path, images: list[str], folders: list[str]) -> str | None:
+    if find(path, "Data/Images"):
+        return "CFP"
+    if ijb_names(path):
+        return "IJB"
+    if crossed_list(path):
+        return "CALFW or CPLFW"
+    if find(path, "groundTruth") and find(path, "images"):
+        return "BSDS500"
+    palms = layout_of_tree(path)
+    if palms:
+        return palms
+    sampled = [
+        list_folder(path / name) for name in folders[:: len(folders) // _SAMPLED_FOLDERS + 1]
+    ]
+    if 2 * sum(bool(shots) for shots, _ in sampled) > len(sampled):
+        return "LFW" if find(path, "pairs.txt") else "identity folders"
+    return "unlabelled images" if images and not any(map(any, sampled)) else None
+
+
+def _examine(path: Path, kind: str, label_column: LabelColumn) -> _Set:
     record: dict[str, Any] = {"path": str(path), "kind": kind, "error": None, "images": 0}
     record |= {"identities": None, "pairs": 0, "named": None, "unreadable": [], "duplicates": []}
-    names: list[str] = []
+    images, names = None, []
     try:
-        if kind in UNLABELLED:
+        if kind in _UNLABELLED:
             images = Faces.grouped(path, {"": list_tree(path)})
-        elif kind in get_args(palm_layouts.Layout):
-            shots = palm_layouts.parse(kind, list_tree(path), path)  # type: ignore[arg-type]
-            images = Faces.grouped(path, {"": [shot.file for shot in shots]})
+        elif kind in get_args(Layout):
+            folder, shots = read_shots(path, cast(Layout, kind))
+            images = Faces.grouped(folder, {"": [shot.file for shot in shots]})
             record["identities"] = len({shot.palm for shot in shots})
             record["kind"] = f"{kind} palms, clients {' '.join(sorted({s.client for s in shots}))}"
         else:
-            images = index_faces(path)
-            names, record["identities"] = images.names, len(images.folders) or None
-            record["named"] = are_names(names)
-    except BioveilError as error:
-        return _Set(record | {"error": str(error)}, [], set())
-    try:
-        if isinstance(images, TemplateFaces):
-            record["pairs"] = len(images.templates.mated)
-        elif record["named"] is not None:
-            record["pairs"] = sum(len(each.mated) for each in listed_pairs("", images).values())
+            images = index_faces(path, label_column)
+            names = images.names
+            record |= {"identities": len(images.folders) or None, "named": are_names(names)}
+            if isinstance(images, TemplateFaces):
+                record["pairs"] = len(images.templates.mated)
+            else:
+                record["pairs"] = sum(len(p.mated) for p in listed_pairs("", images).values())
     except BioveilError as error:
         record["error"] = str(error)
+    if images is None:
+        return _Set(record, [], set())
     by_digest = defaultdict(list)
-    for index, result in enumerate(_read_all(images)):
-        if isinstance(result, str):
-            record["unreadable"].append(result)
-        else:
-            by_digest[result].append(index)
+    for index, digest in enumerate(read_digests(images.pixels, len(images)).tolist()):
+        by_digest[digest].append(index)
+    for index in by_digest.pop(UNREADABLE, []):
+        try:
+            images.image(index)
+        except BioveilError as error:
+            record["unreadable"].append(str(error))
     if images.labelled:  # a verification file repeats images by design
         twins = (group for group in by_digest.values() if len(group) > 1)
         record["duplicates"] = [[images.file(index) for index in group] for group in twins]
     return _Set(record | {"images": len(images)}, names, set(by_digest))
 
 
-def _read_all(images: Faces) -> list[bytes | str]:
-    """A digest of each image's pixels, or why it cannot be read."""
-
-    def read(index: int) -> bytes | str:
-        try:
-            image = images.image(index)
-        except BioveilError as error:
-            return str(error)
-        return pixel_digest(image)
-
-    results: list[bytes | str] = []
-    with ThreadPoolExecutor(8) as pool:
-        for start in progress(range(0, len(images), _CHUNK), images.root.name):
-            results += pool.map(read, range(start, min(start + _CHUNK, len(images))))
-    return results
-
-
 def summary(findings: dict[str, Any]) -> str:
-    table = [["set", "kind", "identities", "images", "pairs", "unreadable", "duplicates"]]
-    notes: list[str] = []
-    for each in findings["sets"]:
-        path, copies = each["path"], sum(len(group) - 1 for group in each["duplicates"])
-        sizes = (
-            f"{each[key]:,}" if each[key] else "-" for key in ("identities", "images", "pairs")
-        )
-        table.append([path, each["kind"], *sizes, str(len(each["unreadable"])), str(copies)])
-        notes += filter(None, [each["error"]])
-        notes += _some(each["unreadable"])
-        notes += _some(
-            [f"One image in {path}: {', '.join(g[:_SHOWN])}" for g in each["duplicates"]]
-        )
-    for each in findings["shared"]:
-        both = " and ".join(each["sets"])
-        for key, what in ("identities", "identities"), ("similar", "similar names"):
-            if names := each[key]:
+    """A table of the sets, and the first few findings of each kind."""
+    table, notes = [], list[str]()
+    for record in findings["sets"]:
+        path, duplicates = record["path"], record["duplicates"]
+        sizes = (record[key] or "-" for key in ("identities", "images", "pairs"))
+        copies = sum(len(group) - 1 for group in duplicates)
+        table.append([path, record["kind"], *sizes, len(record["unreadable"]), copies])
+        notes += filter(None, [record["error"]])
+        notes += _some(record["unreadable"])
+        notes += _some([f"One image in {path}: {', '.join(g[:_SHOWN])}" for g in duplicates])
+    for shared in findings["shared"]:
+        both = " and ".join(shared["sets"])
+        for names, what in (
+            (shared["identities"], "identities"),
+            (shared["similar"], "similar names"),
+        ):
+            if names:
                 notes.append(f"{both} share {len(names)} {what}: {', '.join(names[:_SHOWN])}")
-        if each["images"]:
-            notes.append(f"{both} share {each['images']} images")
-    if coded := [each["path"] for each in findings["sets"] if each["named"] is False]:
-        notes.append(
-            f"No real names, so people shared with other sets can go unseen: {', '.join(coded)}"
-        )
-    return "\n\n".join(filter(None, [as_text(table), "\n".join(notes)]))
+        if shared["images"]:
+            notes.append(f"{both} share {shared['images']} images")
+    coded = ", ".join(record["path"] for record in findings["sets"] if record["named"] is False)
+    if coded:
+        notes.append(f"No real names, so people shared with other sets can go unseen: {coded}")
+    headings = "set", "kind", "identities", "images", "pairs", "unreadable", "duplicates"
+    text = tabulate(table, headings, "plain", intfmt=",", disable_numparse=[0])
+    return "\n\n".join(filter(None, [text, "\n".join(notes)]))
 
 
 def _some(lines: list[str]) -> list[str]:
     more = len(lines) - _SHOWN
-    return lines[:_SHOWN] + [f"and {more} more, which --json lists"] * (more > 0)
+    return lines[:_SHOWN] + ([f"and {more} more, which --json lists"] if more > 0 else [])

@@ -1,0 +1,269 @@
+"""Who is in a face set: names, groups, people to leave or hold out, and overlap with others."""
+
+import itertools
+import random
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from rapidfuzz import fuzz, process, utils
+
+from bioveil.datamodules.formats.image_set import Faces
+from bioveil.datamodules.formats.images import is_image
+from bioveil.datamodules.formats.lists import Table, is_damaged, read_table
+from bioveil.datamodules.formats.paths import with_slashes
+from bioveil.errors import BioveilError
+from bioveil.metrics.protocols import ACROSS, ALL, UNCHECKED
+from bioveil.names import folded, is_code, name_key, whole_number
+
+_FOLDER = "folder|ids?|label|identities|(class|identity|person|subject)(id)?"
+_NAME = "names|(full|real|person)?name"
+_MOST_SHOWN = 50
+_SIMILAR = 88  # of 100: a slip or two, or a middle name
+_LARGEST_BLOCK = 200  # a key that more names have tells none of them apart
+_MOST_WORDS = 6
+
+
+class Overlap(NamedTuple):
+    shared: list[str]  # benchmark names that the model has seen
+    similar: list[str]  # `benchmark name ~ seen name`, perhaps one person spelt two ways
+    comparable: bool  # false if either side has codes in place of names
+
+    def flags(self) -> tuple[str, ...]:
+        caveats = {
+            f"{len(self.shared)} identities shared with training": self.shared,
+            UNCHECKED: not self.comparable,
+        }
+        return tuple(caveat for caveat, applies in caveats.items() if applies)
+
+
+def find_overlap(seen: Sequence[str], benchmark: Sequence[str]) -> Overlap:
+    """The benchmark's people whose names are among the `seen`, or like one of them."""
+    known = {key for name in seen for key in _spellings(name)}
+    shared = [name for name in benchmark if known & _spellings(name)]
+    others = [name for name in benchmark if not known & _spellings(name) and not is_code(name)]
+    similar = _similar([name for name in seen if not is_code(name)], others) if others else []
+    return Overlap(shared, similar, are_names(seen) and are_names(benchmark))
+
+
+def are_names(names: Sequence[str]) -> bool:
+    """Whether most are real names, and not codes."""
+    return 2 * sum(map(is_code, names)) < len(names)
+
+
+def _spellings(name: str) -> set[str]:
+    """The name as written, and with its words sorted, for sets that put the surname first."""
+    words = re.split(r"[\s_,]+", name) if not is_code(name) else [name]
+    return {name_key(name), "".join(sorted(map(name_key, words)))}
+
+
+def _similar(seen: list[str], names: list[str]) -> list[str]:
+    """Only names with a blocking key in common are compared, so time grows in step with both."""
+    spelt_out = {utils.default_process(name): name for name in seen}
+    choices, asked = list(spelt_out), [utils.default_process(name) for name in names]
+    keys = [_blocking_keys(words, "alone", "among") for words in asked]
+    blocks: dict[str, list[int]] = {key: [] for blocking in keys for key in blocking}
+    for number, words in enumerate(choices):
+        for key in blocks.keys() & _blocking_keys(words, "among", "alone"):
+            blocks[key].append(number)
+    similar = []
+    for name, words, blocking in zip(names, asked, keys, strict=True):
+        # Any name that holds a lone word is a full match, so the first few will do.
+        small = (k for k in blocking if len(blocks[k]) <= _LARGEST_BLOCK or k.startswith("alone:"))
+        near = (blocks[key][:_LARGEST_BLOCK] for key in small)
+        candidates = [choices[number] for number in sorted(set().union(*near))]
+        match = process.extractOne(
+            words, candidates, scorer=fuzz.token_set_ratio, score_cutoff=_SIMILAR
+        )
+        if match:
+            similar.append(f"{name} ~ {spelt_out[match[0]]}")
+    return similar
+
+
+def _blocking_keys(name: str, if_alone: str, if_among: str) -> list[str]:
+    """What survives a slip anywhere, a slip in each word, a middle name or a missing word."""
+    words = name.split()[:_MOST_WORDS]
+    joined = "".join(words)
+    keys = [joined, *(joined[:n] + joined[n + 1 :] for n in range(len(joined)))]
+    keys += [f"{if_alone if len(words) == 1 else if_among}:{word}" for word in words]
+    keys += [f"^{joined[:5]}", f"{joined[-5:]}$"]
+    for a, b in itertools.permutations(words, 2):
+        keys += [f"{a} {b}", f"{a} ^{b[:1]}", f"{a} {b[-2:]}$", f"^{a[:3]} {b[-3:]}$"]
+        keys += [f"^{a[:3]} ^{b[:3]}", f"{a[-3:]}$ {b[-3:]}$"]
+    return keys
+
+
+def read_names(path: Path, folders: Sequence[str], carried: Sequence[str] = ()) -> list[str]:
+    """Real names from lines `folder, name, ...`, as in VGGFace2's identity_meta.csv.
+
+    A line may give an identity by the name that its paths have `carried`, in place of its folder.
+    """
+    known = {name_key(name): n for side in (carried, folders) for n, name in enumerate(side)}
+    table, key = _lines_about(path, known, name_key, folders)
+    columns = _name_columns(table, key)
+    names: dict[int, str] = {}
+    for row in table.rows:
+        name = row.text(columns)
+        if not name or whole_number(name) is not None or is_damaged(name):
+            raise row.error("the person's name must follow the folder, or be headed `name`")
+        earlier = names.setdefault(known[name_key(row.cell(key))], name)
+        if name_key(earlier) != name_key(name):
+            raise row.error(f"an earlier line names {row.cell(key)} {earlier}")
+    unnamed = [folder for n, folder in enumerate(folders) if n not in names]
+    if unnamed:
+        raise table.error(
+            f"it gives no name for {len(unnamed)} folders, such as {unnamed[0]}. "
+            "Each line needs a folder and then the person's name"
+        )
+    return [names[n] for n in range(len(folders))]
+
+
+def _name_columns(table: Table, key: int) -> list[int]:
+    header, others = (
+        table.header(f"{_NAME}|(last|sur|family)name"),
+        [n for n in table.filled() if n != key],
+    )
+    if table.separator == " " and key not in header.columns(_FOLDER):
+        header = header._replace(cells=[])  # a title, split into its words
+    named = header.name_parts() or [n for n in header.columns(_NAME) if n != key][:1]
+    if table.separator == " " and not (named and header.cell(named[-1] + 1)):
+        # The blanks that separate may lie within a name too.
+        return [n for n in others if n >= min(named, default=0)]
+    if named or not others:
+        return named
+    words = {
+        n: {row.cell(n) for row in table.rows if re.search(r"[^\W\d]", row.cell(n))} for n in others
+    }
+    first = key + 1 if key + 1 in others else others[0]
+    rivals = len(words.get(first + 1, ())) > max(2, len(words[first]) // 2)
+    if rivals or 0 < 2 * len(words[first]) <= len(table.rows):
+        raise table.error("it is unclear which column is the name. Add a header, as `folder,name`")
+    return [first]
+
+
+def read_groups(
+    path: Path, faces: Faces, paired: NDArray[np.int64]
+) -> dict[str, NDArray[np.bool_]]:
+    """Whether each image is in each group, from lines `person, group` or `image, group`.
+
+    Each of the `paired` images needs a group.
+    """
+
+    def key_of(name: str) -> str:
+        return folded(with_slashes(name)) if is_image(name) else name_key(name)
+
+    images: dict[str, list[int]] = {}
+    for index, (file, label) in enumerate(zip(faces.files(), faces.labels, strict=True)):
+        names = (faces.folders[label], faces.names[label]) if faces.labelled else ()
+        for name in {file, *names}:
+            images.setdefault(key_of(name), []).append(index)
+    table, key = _lines_about(path, images, key_of, faces.folders)
+    columns, header = [n for n in table.filled() if n != key], table.header("groups?")
+    # Blanks that separate may lie within a group's name too, which would merge groups.
+    if len(columns) > 1 and table.separator != " " and all(map(header.cell, columns)):
+        columns = header.columns("groups?")
+    if len(columns) != 1:
+        raise table.error(
+            "each line needs one of the set's people or images, and a group. Among more columns, "
+            "separate them by commas and head the group's `group`"
+        )
+    groups = np.full(len(faces), "", object)
+    for row in table.rows:
+        group = re.sub(r"[\s/_]+", "_", folded(row.text(columns)).rstrip("."))
+        if group in ("", ALL, ACROSS):
+            raise row.error(f"expected a group, with another name than `{ALL}` or `{ACROSS}`")
+        members = images[key_of(row.cell(key))]
+        earlier = set(groups[members]) - {"", group}
+        if earlier:
+            raise row.error(f"an earlier line gives {row.cell(key)} the group {min(earlier)}")
+        groups[members] = group
+    missing = paired[groups[paired] == ""]
+    if len(missing):
+        raise table.error(
+            f"it gives no group to {len(missing):,} images in pairs, such as "
+            f"{faces.file(missing[0])}. Add a line for each, with a group such as `unknown`"
+        )
+    return {name: groups == name for name in sorted(set(groups[paired]))}
+
+
+def _lines_about(
+    path: Path, known: Mapping[str, object], key_of: Callable[[str], str], folders: Sequence[str]
+) -> tuple[Table, int]:
+    """The lines that have one of the `known` keys, and its column. A file may cover others too."""
+    table = read_table(
+        path,
+        lambda cells: any(key_of(cell) in known for cell in cells) * min(len(cells), 2),
+        lambda cells: cells[0] in folders,
+    )
+    filled = table.filled() or [0]
+    hits = {n: len(known.keys() & {key_of(row.cell(n)) for row in table.rows}) for n in filled}
+    headed = [n for n in table.header(_FOLDER).columns(_FOLDER) if n in hits]
+    key = max(headed + filled, key=hits.__getitem__)
+    return table._replace(rows=[row for row in table.rows if key_of(row.cell(key)) in known]), key
+
+
+def without_listed(faces: Faces, path: Path, ignore_unmatched: bool = False) -> Faces:
+    """Leave out the people that `path` lists, one folder or real name a line."""
+    identities: dict[str, set[int]] = {}
+    for identity, both in enumerate(zip(faces.folders, faces.names, strict=True)):
+        for name in both:
+            identities.setdefault(name_key(name), set()).add(identity)
+
+    def people(cells: list[str]) -> list[set[int]]:
+        """Those of one name, or else of each cell. `1, 2` is never person 12."""
+        for words in [" ".join(cells)], cells:
+            joins_numbers = any(re.fullmatch(r"\d+[\s,;|]+\d[\d\W]*", word) for word in words)
+            if not joins_numbers and all(name_key(word) in identities for word in words):
+                return [identities[name_key(word)] for word in words]
+        return []
+
+    spelt, heading = {*faces.folders, *faces.names}, f"{_FOLDER}|{_NAME}"
+    table = read_table(
+        path,
+        lambda cells: 2 if people(cells) else any(people([cell]) for cell in cells),
+        lambda cells: cells[0] in spelt,
+    )
+    header = table.header(heading)
+    columns = header.columns(heading)
+    # Passing over a misspelling would leave that person in, so a title needs a header below it.
+    below = [row for row in table.above if row.number > header.number]
+    listed: set[int] = set()
+    unmatched = []
+    for row in below + table.rows:
+        headed = (
+            list(filter(None, map(row.cell, columns)))
+            if len(row.cells) <= len(header.cells)
+            else []
+        )
+        matches = people(row.fields) or people(headed)
+        if not matches:
+            unmatched.append(f"\n  line {row.number}: {row}")
+            matches = [match for cell in headed or row.fields for match in people([cell])]
+        listed.update(*matches)
+    if unmatched and not (ignore_unmatched and listed):
+        raise BioveilError(
+            f"{len(unmatched):,} lines of {path} name no one in {faces.root}. Correct them, or "
+            "start them with # if they are titles. If the list also covers other sets, add "
+            f"--data.exclude_unmatched ignore.{''.join(unmatched[:_MOST_SHOWN])}"
+        )
+    if not listed:
+        raise BioveilError(f"{path} names no one.")
+    return faces.subset([i for i in range(len(faces.folders)) if i not in listed])
+
+
+def hold_out(faces: Faces, count: int) -> tuple[Faces, Faces]:
+    """Split into training and `count` validation identities, alike for every seed and row."""
+    candidates = np.flatnonzero(np.bincount(faces.labels) > 1).tolist()
+    if count > len(candidates) or len(faces.folders) - count < 2:
+        raise BioveilError(
+            f"{faces.root} has {len(faces.folders)} usable people, {len(candidates)} of them with "
+            f"two images or more: too few to hold out {count} and train on the rest. "
+            "Lower --data.validation_identities."
+        )
+    random.Random(0).shuffle(candidates)
+    held = set(candidates[:count])
+    rest = [i for i in range(len(faces.folders)) if i not in held]
+    return faces.subset(rest), faces.subset(list(held))

@@ -1,0 +1,191 @@
+"""Index a face set in any layout. Names of folders and lists match in any letter case."""
+
+import hashlib
+import os
+import shlex
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bioveil._progress import progress
+from bioveil.alignment import are_whole_photos, shrunk
+from bioveil.datamodules.formats import index_cache
+from bioveil.datamodules.formats.ijb import TemplateFaces, ijb_names
+from bioveil.datamodules.formats.image_lists import LabelColumn, carried_names, read_entries
+from bioveil.datamodules.formats.image_set import Faces, as_arrays, packed
+from bioveil.datamodules.formats.images import (
+    SUFFIXES,
+    list_folder,
+    list_tree,
+    scan_folder,
+    scan_tree,
+    warn_of_left_out,
+)
+from bioveil.datamodules.formats.insightface import BinFaces, RecordFaces
+from bioveil.datamodules.formats.lists import is_list, read_table
+from bioveil.datamodules.formats.pair_lists import (
+    PairedFaces,
+    crossed_list,
+    names_no_people,
+    pair_lists_of,
+)
+from bioveil.datamodules.formats.paths import find
+from bioveil.datamodules.formats.trials import holds_pairs
+from bioveil.errors import BioveilError
+from bioveil.names import is_code, whole_number
+
+_SAMPLED_IMAGES = 8
+_READERS: dict[str, Callable[[Path], Faces]] = {".rec": RecordFaces, ".bin": BinFaces}
+
+
+def index_faces(path: Path, label_column: LabelColumn = None) -> Faces:
+    """A .rec, a .bin, a list of images or of pairs, or a folder in any of the layouts.
+
+    `label_column` names the column of an image list that says who is in each image.
+    """
+    if is_list(path):
+        if path.name.lower() in ("pairs_calfw.txt", "pairs_cplfw.txt"):
+            return _index_crossed(path.parent)
+        if holds_pairs(path):
+            return PairedFaces(path.parent, [path])
+        return _index_list(path, label_column)
+    if not path.is_dir():
+        if path.suffix.lower() not in _READERS:
+            raise BioveilError(
+                f"{path} is not a folder, a .rec, a .bin or a list (.csv, .tsv, .txt, .lst)."
+            )
+        return _READERS[path.suffix.lower()](path)
+    records = find(path, "train.rec")
+    if records:
+        return RecordFaces(records)
+    if ijb_names(path):
+        return TemplateFaces(path)
+    if crossed_list(path):
+        return _index_crossed(path)
+    lists = defining_lists(path)
+    return PairedFaces(path, lists) if lists else _index_folders(path)
+
+
+def index_crops(path: Path, label_column: LabelColumn = None) -> Faces:
+    """As `index_faces`, but refuses whole photos, on which every rate would be wrong."""
+    faces = index_faces(path, label_column)
+    if isinstance(faces, TemplateFaces | BinFaces):
+        return faces
+    tried = filter(faces.is_readable, range(0, len(faces), len(faces) // _SAMPLED_IMAGES + 1))
+    # Shrunk at once, since a photo can take 200 MB.
+    if are_whole_photos([shrunk(faces.image(index), 640) for index in tried]):
+        source = path if path.is_dir() else path.parent
+        command = shlex.join(
+            ["bioveil", "prepare", "faces", str(source), f"{source.resolve()}-aligned"]
+        )
+        raise BioveilError(
+            f"{path} holds whole photos, and a model needs aligned crops of the faces. Make them "
+            f"with `{command}`, and use that folder."
+        )
+    return faces
+
+
+def defining_lists(root: Path) -> list[Path]:
+    """The pair lists of a folder whose subfolders are no people, so that the lists are its sets."""
+    lists = [] if find(root, "Data/Images") else pair_lists_of(root)
+    if not lists:
+        return []
+    has_people = any(list_folder(root / name)[0] for name in list_folder(root)[1])
+    return lists if not has_people or any(map(names_no_people, lists)) else []
+
+
+def _index_list(path: Path, label_column: LabelColumn) -> Faces:
+    entries = read_entries(path, label_column=label_column)
+    files_by_label: dict[str, list[str]] = {}
+    for entry in entries:
+        files_by_label.setdefault(entry.label, []).append(entry.file)
+    faces = Faces.grouped(path.parent, files_by_label)
+    faces.listed = True
+    if not any(map(is_code, faces.folders)):
+        return faces
+    carried = carried_names([entry.file for entry in entries], [entry.label for entry in entries])
+    list_code = faces.fingerprint()[:8]
+    for identity, label in enumerate(faces.folders):
+        name, number = carried.get(label, label), whole_number(label)
+        if number is not None and whole_number(name) == number:
+            # Class 7 of one list is not class 7 of another, unless it is the very same folder.
+            folder = (path.parent / files_by_label[label][0]).parent
+            place = os.fsencode(folder.resolve()) if label in carried else b""
+            name = f"list{hashlib.sha256(place).hexdigest()[:8] if place else list_code}n{number}"
+        if number is not None or (is_code(label) and not is_code(name)):
+            faces.names[identity] = name
+    return faces
+
+
+def _index_crossed(root: Path) -> Faces:
+    """Images named `person_number`, in any folder. The downloads also hold unaligned copies."""
+    aligned = find(root, "aligned images") or find(root, "aligned_images")
+    prefix = f"{aligned.name}/" if aligned else ""
+    by_stem: dict[str, str] = {}
+    for file in list_tree(aligned or root):
+        twin = by_stem.setdefault(Path(file).stem.casefold(), file)
+        if twin != file:
+            raise BioveilError(f"{root} has both {twin} and {file}. Keep the aligned one.")
+    files_by_person: dict[str, list[str]] = {}
+    for file in by_stem.values():
+        files_by_person.setdefault(Path(file).stem.rpartition("_")[0], []).append(prefix + file)
+    if not files_by_person:
+        raise BioveilError(f"{root} has a pair list and no images. Put them in `aligned images`.")
+    return Faces.grouped(root, files_by_person)
+
+
+def _index_folders(root: Path) -> Faces:
+    """`root/person/image`, or CFP's `root/Data/Images/person/pose/image`."""
+    cfp = find(root, "Data/Images")
+    loose, people, others = scan_folder(cfp or root)
+    # CFP is small, and its people's folders do not show a change in their subfolders.
+    watched = [] if cfp else [root / person for person in people]
+    arrays = index_cache.cached(root, "index", watched, lambda: _scan(root, cfp, people))
+    if loose:
+        message = f"{len(loose)} images directly in {root} belong to no person and are left out."
+        warnings.warn(message, stacklevel=2)
+    warn_of_left_out(root, others + arrays["others"].tolist())
+    faces = Faces(root, arrays["folders"].tolist(), arrays["labels"], arrays["files"])
+    names = find(root, "Data/list_name.txt")
+    if cfp and names:
+        faces.names = _cfp_names(names, faces.folders)
+    return faces
+
+
+def _scan(root: Path, cfp: Path | None, people: list[str]) -> dict[str, Any]:
+    files_by_folder, left_out = {}, []
+    for person in progress(people, f"indexing {root.name}"):
+        folder = (cfp or root) / person
+        images, others = scan_tree(folder, 1)
+        nested = [file for file in images if "/" in file]
+        if nested and not cfp:
+            # Were `root` one level too high, `train` and `test` would pass for two people.
+            raise BioveilError(
+                f"{folder} has images in subfolders, such as {nested[0]}. Name the folder that "
+                f"directly holds one folder of images for each person, such as {folder}."
+            )
+        prefix = folder.relative_to(root).as_posix()
+        left_out += [f"{prefix}/{file}" for file in others]
+        if images:
+            files_by_folder[person] = packed(f"{prefix}/{file}" for file in images)
+    if not files_by_folder:
+        raise BioveilError(
+            f"{root} holds no faces. Expected one folder of images for each person, CFP's "
+            f"Data/Images, or train.rec. Images end in {', '.join(SUFFIXES)}."
+        )
+    names = {"folders": np.array(list(files_by_folder)), "others": np.array(left_out, str)}
+    return names | as_arrays(files_by_folder.values())
+
+
+def _cfp_names(path: Path, folders: list[str]) -> list[str]:
+    """Line n of `list_name.txt` names folder n."""
+    names = [" ".join(row.fields).strip(",;") for row in read_table(path, bool).rows]
+    if [whole_number(folder) for folder in folders] != list(range(1, len(names) + 1)):
+        raise BioveilError(
+            f"{path} has {len(names)} names, but the {len(folders)} folders of Data/Images are not "
+            f"numbered 1 to {len(names)}. It needs one line a folder, with no title or header."
+        )
+    return names
