@@ -70,7 +70,8 @@ def runs(tmp_path_factory):
 def test_the_packaged_configs_are_the_scales_and_the_rows():
     scales = "demo", "desk", "paper"
     expected = {
-        f"palm/{name}" for name in (*scales, *ROWS, "compcode", "sites", "devices", "own-site")
+        f"palm/{name}"
+        for name in (*scales, *ROWS, "compcode", "decoupled", "sites", "devices", "own-site")
     }
     expected |= {f"edges/{each}" for each in scales}
     assert {name for name in config_names() if not name.startswith("face/")} == expected

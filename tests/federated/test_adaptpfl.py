@@ -8,9 +8,8 @@ from toy import assert_close, combine, descend, entropy, federate, forward, rate
 
 from bioveil.errors import BioveilError
 from bioveil.federated import AdaptPFL, Batch, Client, FedALA
+from bioveil.federated.algorithms.adaptpfl import adapt_balance, blend_in
 from bioveil.federated.client import Settings
-from bioveil.federated.glaa import blend_in
-from bioveil.federated.ilaa import adapt_balance
 from bioveil.nn.palm.decoupled import mix_probabilities
 from bioveil.nn.palm.predictor import Prediction
 

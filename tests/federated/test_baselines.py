@@ -79,7 +79,8 @@ def test_fedprox_pulls_towards_the_global_model():
 
 
 @pytest.mark.parametrize(
-    "limit", [federated.FedProx(mu=0), federated.Moon(mu=0), federated.FedALA(eta=0)]
+    "limit",
+    [federated.FedProx(mu=0), federated.Moon(mu=0), federated.FedALA(("classifier",), eta=0)],
 )
 def test_the_limiting_cases_are_exactly_fedavg(limit):
     runs = [federate(each, local_epochs=2, momentum=0.9) for each in (limit, federated.FedAvg())]
@@ -236,7 +237,7 @@ def test_fedrep_trains_the_head_and_then_the_body():
     "name", ["FedProx", "Scaffold", "Moon", "FedALA", "FedAPEN", "AdaptPFL", "FedML", "Local"]
 )
 def test_a_private_head_is_trained_and_never_travels(name):
-    coordinator = federate(getattr(federated, name)(), private_heads=True)
+    coordinator = federate(toy.algorithm(getattr(federated, name)), private_heads=True)
     first, second = run(coordinator, 2)
     heads = [key for key in first if "classifier" in key]
     assert heads

@@ -8,7 +8,7 @@ from toy import assert_close, federate, run
 
 from bioveil import federated
 from bioveil.errors import BioveilError
-from bioveil.federated.data import Images
+from bioveil.federated.client import Images
 
 ALGORITHMS = [
     kind
@@ -27,7 +27,9 @@ class Normalised(toy.Network):
 def test_the_saved_state_is_all_that_a_later_round_needs(kind):
     def fresh():
         data = toy.Data((40, 35, 33))
-        return federate(kind(), data, Normalised, momentum=0.9, participation=0.6, lr=0.05)
+        return federate(
+            toy.algorithm(kind), data, Normalised, momentum=0.9, participation=0.6, lr=0.05
+        )
 
     whole, first, second, saved = fresh(), fresh(), fresh(), io.BytesIO()
     for _ in range(2):
@@ -41,7 +43,9 @@ def test_the_saved_state_is_all_that_a_later_round_needs(kind):
 
 @pytest.mark.parametrize("kind", ALGORITHMS)
 def test_validating_changes_nothing_where_all_take_part(kind):
-    often, once = (federate(kind(), toy.Data((40, 35)), Normalised, lr=0.05) for _ in range(2))
+    often, once = (
+        federate(toy.algorithm(kind), toy.Data((40, 35)), Normalised, lr=0.05) for _ in range(2)
+    )
     for _ in range(3):
         validated = run(often, 1)
     assert_close(validated[1], run(once, 3)[1], tolerance=0)

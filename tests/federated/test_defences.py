@@ -1,3 +1,4 @@
+import hashlib
 import itertools
 from dataclasses import dataclass
 from pathlib import Path
@@ -5,6 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import toy
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from scipy import integrate, stats
 from torch import nn
 from toy import LR, Data, Network, assert_close, entropy, federate, forward, gradient, run, weights
@@ -26,9 +29,7 @@ from bioveil.federated import (
     extras,
     privacy,
 )
-from bioveil.federated.client import Settings
-from bioveil.federated.data import Images
-from bioveil.federated.keystream import Keystream
+from bioveil.federated.client import Images, Settings
 from bioveil.runs.folder import RunFolder
 
 IMAGE, SITE = ({"privacy": unit, "epsilon": 8.0} for unit in ("image", "site"))
@@ -185,7 +186,7 @@ class Median(FedAvg):
 )
 def test_what_would_break_a_defence_is_refused(algorithm, network, options, message):
     with pytest.raises(BioveilError, match=message):
-        run(federate(algorithm(), None, network, **options), 2)
+        run(federate(toy.algorithm(algorithm), None, network, **options), 2)
 
 
 def test_without_the_extra_the_message_says_what_to_install(monkeypatch, refused):
@@ -216,12 +217,10 @@ def test_a_validation_cannot_take_steps_that_epsilon_does_not_count():
 @pytest.mark.parametrize("leaves", [0, 1, 2])
 def test_the_server_sees_only_noise_of_each_client_and_outlasts_one_that_leaves(leaves):
     extras.require_flower("The test")
-    from flwr.client.mod.secure_aggregation.secaggplus_mod import secaggplus_mod
     from flwr.common import bytes_to_ndarray
 
     from bioveil.federated import secure_sum
 
-    assert secaggplus_mod.__globals__["pseudo_rand_gen"] is secure_sum._masks
     server, sizes = {"model": {"w": torch.zeros(4000)}}, {0: 3, 1: 5, 2: 7}
     sent = {client: torch.randn(4000) for client in sizes}
     maskers = {
@@ -247,14 +246,47 @@ def test_the_server_sees_only_noise_of_each_client_and_outlasts_one_that_leaves(
         assert abs(np.corrcoef(masked[client], sent[client])[0, 1]) < 0.08
 
 
+def test_the_masks_come_from_aes_under_the_whole_seed():
+    """Pairwise masks cancel, so a sum of zeros holds only the masks whose seeds are revealed."""
+    extras.require_flower("The test")
+    from flwr.common import bytes_to_ndarray
+    from flwr.common.secure_aggregation.crypto.shamir import combine_shares
+
+    from bioveil.federated import secure_sum
+
+    zeros, sizes = {"model": {"w": torch.zeros(50)}}, {0: 1, 1: 1, 2: 1}
+    maskers = {k: secure_sum.Masker(FedAvg(), zeros, Upload(k, 1, zeros), 0) for k in sizes}
+    vectors, shares = [], {}
+
+    def ask(requests):
+        answers = {client: maskers[client].answer(requests[client]) for client in requests}
+        for answer in answers.values():
+            record = answer["secaggplus_configs"]
+            vectors.extend(map(bytes_to_ndarray, record.get("masked_params", [])[1:]))
+            for node, share in zip(record.get("nids", []), record.get("shares", []), strict=True):
+                shares.setdefault(node, []).append(share)
+        return answers
+
+    secure_sum.mean_uploads(FedAvg(), zeros, sizes, ask, 3)
+    total = sum(vectors)
+    for parts in shares.values():
+        key = hashlib.sha256(combine_shares(parts)).digest()
+        stream = Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor().update(bytes(8 * 51))
+        total -= (np.frombuffer(stream, "<u8")[1:] >> 16).astype(np.int64)
+    assert (total % 2**48).tolist() == [3 * 2**29] * 50  # zero is the middle of 2^30 levels
+
+
+def test_a_name_that_flower_has_dropped_is_not_patched_in_silence():
+    extras.require_flower("The test")
+    import flwr
+
+    with pytest.raises(BioveilError, match="Flower has no vanished"):
+        extras.patch(flwr, "vanished", None)
+    assert not hasattr(flwr, "vanished")
+
+
 def test_a_judge_goes_without_the_runs_defences():
     defended = {"model.privacy": "image", "model.epsilon": 1, "model.secure_aggregation": True}
     cli = parse("fit", Options.of("palm/demo", "palm/fedavg") | defended)
     options = judge_job(cli, RunFolder(Path("run"))).config["model"]["init_args"]
     assert [options[name.removeprefix("model.")] for name in defended] == [None, None, False]
-
-
-def test_a_keystream_repeats_with_its_key_alone():
-    first, again, other = (Keystream(key).uniform(100) for key in (b"a", b"a", b"b"))
-    assert torch.equal(first, again)
-    assert not torch.isin(first, other).any()

@@ -12,11 +12,10 @@ from scipy.special import expit, softmax
 
 from bioveil import federated
 from bioveil.errors import BioveilError
-from bioveil.lightning_modules.palm_networks import palm_networks
+from bioveil.lightning_modules.palm import palm_networks
 from bioveil.nn import ArcFace
 from bioveil.nn.palm.gabor import CCNet, CompNet, PooledCompNet
-from bioveil.nn.palm.heads import ContrastiveArcFace
-from bioveil.nn.palm.predictor import supervised
+from bioveil.nn.palm.predictor import ContrastiveArcFace, supervised
 from bioveil.recognizers import CompCode
 
 BRANCHES = (35, 1), (17, 0.5), (7, 0.25)

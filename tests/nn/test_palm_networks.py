@@ -8,8 +8,7 @@ import toy
 from safetensors.torch import save_file
 
 from bioveil.errors import BioveilError
-from bioveil.nn.palm.decoupled import DecoupledNetwork, mmd
-from bioveil.nn.palm.hed import HED, balanced_edge_loss
+from bioveil.nn.palm.decoupled import HED, DecoupledNetwork, balanced_edge_loss, mmd
 from bioveil.nn.palm.predictor import Predictor, standardise
 from bioveil.nn.pixels import warn_of_range
 from bioveil.transforms import Encoder

@@ -4,9 +4,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from bioveil.federated import Networks
-from bioveil.federated.client import Settings
-from bioveil.federated.data import Images
+from bioveil.federated import FedALA, Networks
+from bioveil.federated.client import Images, Settings
 from bioveil.federated.server import Coordinator
 from bioveil.nn.palm.predictor import Prediction
 
@@ -44,6 +43,11 @@ class Data:
     def images(self, part, client):
         x, y = self.arrays(part, client)
         return Images(torch.tensor(255 * x).round().byte(), torch.tensor(y), 16, lambda p: p)
+
+
+def algorithm(kind):
+    """With its defaults, but for FedALA's, which name a layer of the real networks."""
+    return kind(("layer4", "classifier")) if kind is FedALA else kind()
 
 
 def federate(algorithm, data=None, network=Network, **options):

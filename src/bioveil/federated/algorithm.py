@@ -8,6 +8,7 @@ from torch import nn
 
 from bioveil.errors import BioveilError, require_at_least
 from bioveil.federated.client import Client, Message, State
+from bioveil.nn.palm.decoupled import DecoupledNetwork
 
 MeanBy = Literal["images", "clients"] | None
 OUTDATED = "trained by a rule since corrected"
@@ -18,6 +19,10 @@ class Networks(NamedTuple):
 
     predictor: Callable[[], nn.Module]
     edges: Callable[[], nn.Module]
+    # Joins HED and two predictors into AdaptPFL's model.
+    decoupled: Callable[[nn.Module, nn.Module | None, nn.Module | None], nn.Module] = (
+        DecoupledNetwork
+    )
 
 
 class Upload(NamedTuple):
@@ -39,6 +44,7 @@ class Algorithm(ABC):
     pooled: ClassVar[bool] = False  # whether one client trains on everyone's images
     uses_edges: ClassVar[bool] = False
     keeps_heads: ClassVar[bool] = False  # whether it honours `client.settings.private_heads`
+    projection: ClassVar[int | None] = None  # the default of --model.projection
     revision: ClassVar[int] = 0  # how often its rule has been corrected since a release
     also_sends: ClassVar[dict[str, str]] = {}  # what each section that is no model holds
     simulation_only: ClassVar[str | None] = None  # why it cannot run at real sites
@@ -77,7 +83,8 @@ class Algorithm(ABC):
 def summed_weights(algorithm: Algorithm, sizes: Sequence[int]) -> list[int]:
     """Each client's weight in a secure sum."""
     owner = next(kind for kind in type(algorithm).__mro__ if "aggregate" in vars(kind))
-    if algorithm.pooled or not (unit := vars(owner).get("mean_by")):
+    unit = vars(owner).get("mean_by")
+    if algorithm.pooled or not unit:
         raise BioveilError(
             f"{algorithm.name} needs more than the mean of its clients' models, so it cannot use "
             "--model.secure_aggregation. Choose another algorithm, such as fedper."

@@ -1,19 +1,74 @@
-"""One client while it is active: its network, its data, and the loop that every algorithm uses."""
+"""One client while it is active: its images, its network, and the loop that trains it."""
 
 import copy
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from bioveil.errors import BioveilError, require_at_least
-from bioveil.federated.data import Batch, Images, Part
 from bioveil.nn.palm.predictor import Prediction
+
+# References and probes are the two sessions of palms that no one trains on.
+Part = Literal[
+    "train", "adaptation", "public", "validation", "test", "reference", "probe",
+    "validation reference", "validation probe",
+]  # fmt: skip
+
+
+class Batch(NamedTuple):
+    """RGB (B, 3, H, W) in 0..1 on the device, labels (B,), and positions in the set (B,)."""
+
+    inputs: Tensor
+    labels: Tensor
+    indices: Tensor
+
+
+@dataclass(frozen=True)
+class Images:
+    """uint8 (N, 3, H, W) and labels (N,), on the host. Only a batch goes to the device."""
+
+    pixels: Tensor
+    labels: Tensor
+    batch_size: int
+    augmentation: Callable[[Tensor], Tensor]
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def shuffled(self, device: torch.device, subset: Tensor | None = None) -> Iterator[Batch]:
+        """One augmented pass. A remainder is spread over the batches, for BatchNorm's sake."""
+        indices = torch.arange(len(self)) if subset is None else subset
+        indices = indices[torch.randperm(len(indices))]
+        for chosen in indices.tensor_split(max(1, len(indices) // self.batch_size)):
+            with torch.no_grad():
+                pixels = self.augmentation(self.pixels[chosen].to(device))
+            yield Batch(pixels / 255, self.labels[chosen].to(device), chosen)
+
+    def in_order(self, device: torch.device) -> Iterator[Batch]:
+        """One pass without augmentation."""
+        for chosen in torch.arange(len(self)).split(4 * self.batch_size):
+            pixels = self.pixels[chosen].to(device)
+            yield Batch(pixels / 255, self.labels[chosen].to(device), chosen)
+
+
+class FederatedData(Protocol):
+    """What a federation and its callbacks ask of a DataModule.
+
+    `client` is a place in `client_names`; None joins all clients' images, in that order.
+    If it has a `newcomer`, that is the last client, which takes part in no round and in no join.
+    """
+
+    @property
+    def client_names(self) -> list[str]: ...
+
+    def images(self, part: Part, client: int | None) -> Images: ...
+
 
 State = dict[str, Tensor]
 Message = dict[str, State]  # named sections, such as `model`
@@ -21,7 +76,7 @@ Message = dict[str, State]  # named sections, such as `model`
 
 @dataclass(frozen=True)
 class Settings:
-    """What all algorithms have in common. `Federation` explains each."""
+    """What all algorithms have in common. `Federation` explains the options."""
 
     rounds: int
     lr: float
@@ -141,7 +196,7 @@ class Client:
             name, _, slot = key.rpartition(":")
             optimizer.state[parameters[name]][slot] = value.cpu() if slot == "step" else value
         self.network.train()
-        clipped = [list(each.parameters()) for each in apart] or [list(parameters.values())]
+        clipped = [list(part.parameters()) for part in apart] or [list(parameters.values())]
         losses = []
         for _ in range(epochs or self.settings.local_epochs):
             for value in (self.one_pass or self._plain_pass)(loss):

@@ -3,11 +3,12 @@
 The client adds the noise, so both hold against the coordinator.
 """
 
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,16 +17,47 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from bioveil.errors import BioveilError
 from bioveil.federated import extras
 from bioveil.federated.algorithm import Algorithm
-from bioveil.federated.client import Client, Message, Settings
-from bioveil.federated.data import Batch, Images, Part
-from bioveil.federated.keystream import Keystream
+from bioveil.federated.client import Batch, Client, Images, Message, Part, Settings
+from bioveil.keystream import Keystream
 
+FEWEST_SUMMED = 3  # of two clients, each can take its own update out of the mean
+_AT_THE_LAST_ORDER = "Optimal order is the"  # Opacus's warning, where its bound is only looser
 _INSTEAD = "Choose another algorithm, such as fedper, or set --model.privacy site."
 
 
-def claim(settings: Settings) -> str:
+class Noise(NamedTuple):
+    """Gaussian steps, as an accountant counts them.
+
+    Attributes:
+        multiplier: The noise's deviation, divided by the sensitivity.
+        rate: Each image's chance of being in a step.
+    """
+
+    multiplier: float
+    rate: float
+    steps: int
+
+
+class Spent(NamedTuple):
+    """What a real site's images have spent in all their `runs`. None means that no ε holds."""
+
+    epsilon: float | None
+    runs: int
+
+
+def defences(settings: Settings, summed: int, spent: Spent | None = None) -> list[str]:
+    """What keeps a client's updates private, if `summed` clients are in each round's mean."""
+    secure = settings.secure_aggregation and summed >= FEWEST_SUMMED
+    names = ["secure aggregation"] if secure else []
+    if not settings.privacy:
+        return names
+    epsilon, runs = spent or Spent(settings.epsilon, 1)
+    if epsilon is None:
+        return ["noise, but no guarantee, since another run sent these images without it", *names]
     unit = "each training image" if settings.privacy == "image" else "all of a site's images"
-    return f"ε = {settings.epsilon:g} and δ = {settings.delta:g} for {unit}, over all rounds"
+    span = f"all rounds of {runs} runs" if runs > 1 else "all rounds"
+    bound = f"ε = {epsilon:g} and δ = {settings.delta:g}"
+    return [f"differential privacy at {bound} for {unit}, over {span}", *names]
 
 
 def check(algorithm: Algorithm, network: nn.Module, settings: Settings) -> None:
@@ -43,15 +75,33 @@ def check(algorithm: Algorithm, network: nn.Module, settings: Settings) -> None:
         )
 
 
+def noise_of_a_round(settings: Settings, images: Images) -> Noise:
+    """The noise with which all rounds together spend the settings' ε."""
+    rate, steps = 1.0, 1
+    if settings.privacy == "image":
+        rate, steps = _sampling(images)
+        steps *= settings.local_epochs
+    multiplier = _noise_multiplier(settings.epsilon, settings.delta, rate, steps * settings.rounds)
+    return Noise(multiplier, rate, steps)
+
+
 def deviation(settings: Settings, images: Images) -> float:
-    """Of the noise on each value of a step's sum of clipped gradients, or of a site's update."""
-    if settings.privacy == "site":
-        # Two clipped updates lie up to twice the bound apart, and the coordinator sees who sends.
-        bound, rate, steps = 2 * settings.privacy_clip, 1.0, settings.rounds
-    else:
-        bound, (rate, steps) = settings.privacy_clip, _sampling(images)
-        steps *= settings.rounds * settings.local_epochs
-    return bound * _noise_multiplier(settings.epsilon, settings.delta, rate, steps)
+    """The noise on each value of a step's sum of clipped gradients, or of a site's update."""
+    # Two clipped updates lie up to twice the bound apart, and the coordinator sees who sends.
+    sensitivity = settings.privacy_clip * (2 if settings.privacy == "site" else 1)
+    return sensitivity * noise_of_a_round(settings, images).multiplier
+
+
+@cache
+def epsilon_of(noises: tuple[Noise, ...], delta: float) -> float:
+    """What all those steps spend together, rounded up to two decimals."""
+    from opacus.accountants import RDPAccountant
+
+    accountant = RDPAccountant()
+    accountant.history = list(noises)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", _AT_THE_LAST_ORDER)
+        return math.ceil(100 * float(accountant.get_epsilon(delta))) / 100
 
 
 @cache
@@ -60,9 +110,9 @@ def _noise_multiplier(epsilon: float, delta: float, rate: float, steps: int) -> 
     from opacus.accountants.utils import get_noise_multiplier
 
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Optimal order is the")  # the bound is only looser
+        warnings.filterwarnings("ignore", _AT_THE_LAST_ORDER)
         try:
-            found = get_noise_multiplier(
+            multiplier = get_noise_multiplier(
                 target_epsilon=epsilon,
                 target_delta=delta,
                 sample_rate=rate,
@@ -72,7 +122,7 @@ def _noise_multiplier(epsilon: float, delta: float, rate: float, steps: int) -> 
             )
         except ValueError as error:
             raise BioveilError(f"No noise reaches --model.epsilon {epsilon}. Raise it.") from error
-    return float(found)
+    return float(multiplier)
 
 
 def _sampling(images: Images) -> tuple[float, int]:
@@ -120,14 +170,15 @@ class _PrivatePasses:
             )
         self._left -= 1
         client, images = self._client, self._client.images("train")
-        trained = [each for each in client.network.parameters() if each.requires_grad]
-        buffers = {name: each.clone() for name, each in client.network.named_buffers()}
-        (rate, steps), spread = _sampling(images), deviation(client.settings, images)
+        trained = [value for value in client.network.parameters() if value.requires_grad]
+        buffers = {name: value.clone() for name, value in client.network.named_buffers()}
+        rate, steps = _sampling(images)
+        spread = deviation(client.settings, images)
         for _ in range(steps):
             drawn = (self._noise.uniform(len(images)) < rate).nonzero().flatten()
             # A seed for each, or one image's presence would change the others' augmentation.
             seeds = self._noise.integers(len(images), 32)
-            sums = [spread * self._noise.normal_like(each) for each in trained]
+            sums = [spread * self._noise.normal_like(parameter) for parameter in trained]
             total = torch.zeros((), device=client.device)
             for index in drawn.split(1) if len(drawn) else ():
                 seed_torch(int(seeds[int(index)]), client.device)
@@ -136,14 +187,14 @@ class _PrivatePasses:
                     value = loss(batch)
                 gradients = torch.autograd.grad(value, trained, materialize_grads=True)
                 factor = shrinkage(list(gradients), client.settings.privacy_clip)
-                for each, gradient in zip(sums, gradients, strict=True):
-                    each.addcmul_(gradient, factor)
+                for summed, gradient in zip(sums, gradients, strict=True):
+                    summed.addcmul_(gradient, factor)
                 total += value.detach()
-            for parameter, each in zip(trained, sums, strict=True):
-                parameter.grad = torch.empty_like(parameter).copy_(each).div_(rate * len(images))
+            for parameter, summed in zip(trained, sums, strict=True):
+                parameter.grad = torch.empty_like(parameter).copy_(summed).div_(rate * len(images))
             yield total / max(1, len(drawn))
-        for name, each in client.network.named_buffers():
-            if not torch.equal(each, buffers[name]):
+        for name, buffer in client.network.named_buffers():
+            if not torch.equal(buffer, buffers[name]):
                 raise BioveilError(
                     f"The network's {name} learns from the images without noise, which would break "
                     "their ε. Choose a backbone and a head without running statistics."
@@ -152,7 +203,8 @@ class _PrivatePasses:
 
 def for_the_site(client: Client, upload: Message, server: Message, noise: Keystream) -> Message:
     """The upload, with its distance from the server's message clipped, and with noise."""
-    if strays := [name for name in upload if name != "model"]:
+    strays = [name for name in upload if name != "model"]
+    if strays:
         raise BioveilError(
             f"The algorithm sends {strays[0]} beside its model, which --model.privacy site cannot "
             "bound. Choose another algorithm, such as fedper."

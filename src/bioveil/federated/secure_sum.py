@@ -16,6 +16,8 @@ from flwr.app import Message as Envelope
 from flwr.client.mod import secaggplus_mod
 from flwr.common import Code, FitIns, FitRes, Status, ndarrays_to_parameters
 from flwr.common import parameters_to_ndarrays as to_arrays
+from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS
+from flwr.common.secure_aggregation.secaggplus_constants import Key as StageKey
 from flwr.compat.common.recorddict_compat import fitres_to_recorddict
 from flwr.server import LegacyContext
 from flwr.server.workflow import SecAggPlusWorkflow
@@ -23,9 +25,10 @@ from flwr.server.workflow.constant import MAIN_CONFIGS_RECORD, MAIN_PARAMS_RECOR
 from flwr.supercore.task_identity import TaskIdentity
 
 from bioveil.errors import BioveilError
+from bioveil.federated import extras
 from bioveil.federated.algorithm import Algorithm, Upload, summed_weights
 from bioveil.federated.client import Message
-from bioveil.federated.keystream import Keystream
+from bioveil.keystream import Keystream
 
 Ask = Callable[[dict[int, RecordDict]], Mapping[int, RecordDict]]  # by client; some may not answer
 _RANGE, _LEVELS, _MODULUS_BITS = 64.0, 2**30, 48  # steps of 1.2e-7, and room for 2^18 sites
@@ -39,7 +42,7 @@ def _masks(seed: bytes, modulus: int, shapes: list[tuple[int, ...]]) -> list[Any
 
 # Flower folds a mask's seed to 32 bits for a Mersenne Twister, which a coordinator could search.
 for _user in secaggplus_mod, SecAggPlusWorkflow:
-    vars(importlib.import_module(_user.__module__))["pseudo_rand_gen"] = _masks
+    extras.patch(importlib.import_module(_user.__module__), "pseudo_rand_gen", _masks)
 TaskIdentity.run_id = TaskIdentity.task_id = TaskIdentity.node_id = 1  # only copied into envelopes
 
 
@@ -48,7 +51,7 @@ class Masker:
 
     def __init__(self, algorithm: Algorithm, server: Message, upload: Upload, done: int) -> None:
         changes = [upload.message[s][n].double() - server[s][n] for s, n in _keys(server)]
-        self._vector = torch.cat([each.flatten() for each in changes]).numpy()
+        self._vector = torch.cat([change.flatten() for change in changes]).numpy()
         if not np.abs(self._vector).max() <= _RANGE:  # Flower would clip it in silence
             raise BioveilError(
                 f"A weight moved by more than {_RANGE:g} in one round, which secure aggregation "
@@ -71,6 +74,12 @@ class Masker:
             return secaggplus_mod(envelope, self._context, update).content
         finally:
             np.random.set_state(before)
+
+
+def fewest_in_the_mean(request: RecordDict) -> int | None:
+    """The threshold that a round's first request sets. No client unmasks a sum of fewer."""
+    threshold = request.config_records[RECORD_KEY_CONFIGS].get(StageKey.THRESHOLD)
+    return threshold if isinstance(threshold, int) else None
 
 
 def mean_uploads(
@@ -108,12 +117,12 @@ def mean_uploads(
 def in_one_process(
     algorithm: Algorithm, server: Message, uploads: Sequence[Upload], done: int
 ) -> list[Upload]:
-    maskers = {each.client: Masker(algorithm, server, each, done) for each in uploads}
+    maskers = {upload.client: Masker(algorithm, server, upload, done) for upload in uploads}
 
     def ask(requests: dict[int, RecordDict]) -> dict[int, RecordDict]:
         return {client: maskers[client].answer(request) for client, request in requests.items()}
 
-    sizes = {each.client: each.size for each in uploads}
+    sizes = {upload.client: upload.size for upload in uploads}
     means = mean_uploads(algorithm, server, sizes, ask, len(sizes))
     assert means is not None  # nobody leaves
     return means
@@ -140,8 +149,8 @@ class _Round:
         self._stages = 0
 
     def send_and_receive(self, envelopes: list[Envelope], timeout: object) -> list[Envelope]:
-        sent = {each.metadata.dst_node_id - _FIRST_NODE: each for each in envelopes}
-        answers = self._ask({client: each.content for client, each in sent.items()})
+        sent = {envelope.metadata.dst_node_id - _FIRST_NODE: envelope for envelope in envelopes}
+        answers = self._ask({client: envelope.content for client, envelope in sent.items()})
         self._stages += 1
         if self._stages <= 2 and len(answers) < len(sent):
             raise _Unshared(*answers)

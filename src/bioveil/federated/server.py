@@ -13,10 +13,17 @@ from torch import nn
 from bioveil.errors import BioveilError
 from bioveil.federated import privacy
 from bioveil.federated.algorithm import Algorithm, Upload, summed_weights
-from bioveil.federated.client import Client, Message, Settings, overwrite
-from bioveil.federated.data import FederatedData, Images, Part
-from bioveil.federated.keystream import Keystream
+from bioveil.federated.client import (
+    Client,
+    FederatedData,
+    Images,
+    Message,
+    Part,
+    Settings,
+    overwrite,
+)
 from bioveil.federated.transports import Transport
+from bioveil.keystream import Keystream
 
 T = TypeVar("T")
 _STREAMS = {"selection": 0, "receive": 1, "train": 2}
@@ -72,24 +79,24 @@ class Coordinator:
 
     def run_round(self) -> dict[str, float]:
         algorithm, settings, done = self.algorithm, self.settings, len(self.history)
-        drawn = [0] if algorithm.pooled else draw(settings, self.seed, done, self._members)
+        drawn = [0] if algorithm.pooled else draw(settings, self.seed, done, self.members)
         chosen = self.transport.choose(done, drawn)
         results = self.transport.collect(chosen, self._update, self.device)
         uploads = [Upload(k, r["size"], r["upload"]) for k, r in zip(chosen, results, strict=True)]
-        self.images = settings.local_epochs * sum(each["size"] for each in results)
+        self.images = settings.local_epochs * sum(upload.size for upload in uploads)
         changes = self.transport.exchange(
-            algorithm, settings, done, self.server, uploads, self._members
+            algorithm, settings, done, self.server, uploads, self.members
         )
         self.server = self.server | changes
         self._changed |= dict.fromkeys(changes, done + 1)
 
         record: dict[str, float] = {"round": done + 1}
         if results:  # a real site may sit a round out
-            record["loss"] = float(np.mean([each["readings"].get("loss", 0) for each in results]))
+            record["loss"] = float(np.mean([r["readings"].get("loss", 0) for r in results]))
         if not algorithm.pooled:
             widened = 2 if settings.secure_aggregation else 1  # a masked value has 64 bits
             record["bytes up"] = widened * sum(_bytes(upload.message) for upload in uploads)
-            record["bytes down"] = sum(each["downloaded"] for each in results)
+            record["bytes down"] = sum(result["downloaded"] for result in results)
             for client, result in zip(chosen, results, strict=True):
                 name = self._data.client_names[client]
                 record |= {f"{name}/{key}": value for key, value in result["readings"].items()}
@@ -139,7 +146,8 @@ class Coordinator:
         return range(len(self._data.client_names))
 
     @property
-    def _members(self) -> int:
+    def members(self) -> int:
+        """The number of clients that take part in rounds."""
         return len(self._everyone) - bool(getattr(self._data, "newcomer", None))
 
     def _update(self, index: int) -> dict[str, Any]:
@@ -209,8 +217,8 @@ class Coordinator:
 
     def _images_of(self, index: int) -> Callable[[Part], Images]:
         def images(part: Part) -> Images:
-            pooled = self.algorithm.pooled and index < self._members
-            joined = part == "public" or (part == "train" and pooled)
+            pooled = self.algorithm.pooled and index < self.members
+            joined = part == "public" or (pooled and part in ("train", "adaptation"))
             return self._data.images(part, None if joined else index)
 
         return images

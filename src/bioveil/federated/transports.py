@@ -55,6 +55,10 @@ class Transport:
             uploads = secure_sum.in_one_process(algorithm, server, uploads, done)
         return algorithm.aggregate(server, uploads, clients)
 
+    def defences(self, of_the_run: list[str]) -> list[str]:
+        """What has kept the updates private. A real site knows of its other runs too."""
+        return of_the_run
+
     def is_late(self) -> bool:
         """Whether the client here has joined a federation that had finished."""
         return False

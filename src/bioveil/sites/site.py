@@ -23,7 +23,7 @@ from bioveil.federated import Algorithm, Message, Upload
 from bioveil.federated.client import Settings
 from bioveil.federated.secure_sum import Masker
 from bioveil.federated.transports import Transport
-from bioveil.nn.palm.heads import in_head
+from bioveil.nn.palm.predictor import in_head
 from bioveil.runs.records import read_metrics
 from bioveil.sites import credentials, updates, wire
 from bioveil.sites.supernode import SuperNode

@@ -10,10 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bioveil.federated.algorithm import Networks, Upload
+from bioveil.federated.algorithms.adaptpfl import adapt_balance
 from bioveil.federated.algorithms.fedavg import FedAvg
-from bioveil.federated.client import Client, Message, State
-from bioveil.federated.data import Batch
-from bioveil.federated.ilaa import adapt_balance
+from bioveil.federated.client import Batch, Client, Message, State
 from bioveil.nn.palm.decoupled import join_features
 from bioveil.nn.palm.predictor import Prediction, supervised
 
@@ -75,14 +74,13 @@ class FedAPEN(FedAvg):
 
     def loss(self, client: Client, batch: Batch) -> Tensor:
         network: Any = client.network
-        (first, (private, _)), (second, (shared, _)) = (
-            supervised(each, batch.inputs, batch.labels) for each in network.children()
-        )
+        first, (private, _) = supervised(network.private, batch.inputs, batch.labels)
+        second, (shared, _) = supervised(network.shared, batch.inputs, batch.labels)
         # Once for both: each model gets the gradient that its own loss would give it.
         loss = F.cross_entropy(_mix_logits(private, shared, network.balance), batch.labels)
-        for own, peer in (private, shared), (shared, private):
-            taught = F.kl_div(own.log_softmax(1), peer.detach().softmax(1), reduction="batchmean")
-            loss = loss + taught
+        for pupil, peer in (private, shared), (shared, private):
+            target = peer.detach().softmax(1)
+            loss = loss + F.kl_div(pupil.log_softmax(1), target, reduction="batchmean")
         return loss + first + second
 
     def train(self, client: Client, server: Message) -> Message:
@@ -91,4 +89,4 @@ class FedAPEN(FedAvg):
         return {"model": self.shared(client)}
 
     def aggregate(self, server: Message, uploads: Sequence[Upload], clients: int) -> Message:
-        return super().aggregate(server, [each._replace(size=1) for each in uploads], clients)
+        return super().aggregate(server, [upload._replace(size=1) for upload in uploads], clients)

@@ -16,8 +16,7 @@ from torch.optim import Optimizer
 from bioveil.errors import BioveilError
 from bioveil.federated.algorithm import Networks, Upload
 from bioveil.federated.algorithms.fedavg import FedAvg
-from bioveil.federated.client import Client, Message, State, overwrite
-from bioveil.federated.data import Batch
+from bioveil.federated.client import Batch, Client, Message, State, overwrite
 from bioveil.nn.optim import SGDWithAdam
 from bioveil.nn.palm.predictor import Prediction, supervised
 
@@ -99,32 +98,32 @@ class FedFed(FedAvg):
         rates = client.lr, settings.momentum, settings.weight_decay, _VAE_LR
         optimizer: Optimizer = SGDWithAdam(predictor.parameters(), list(vae.parameters()), *rates)
         if settings.optimizer == "adam":
-            own_rate = {"params": vae.parameters(), "lr": _VAE_LR, "weight_decay": 0}
-            optimizer = client.sgd([{"params": predictor.parameters()}, own_rate])
+            vae_group = {"params": vae.parameters(), "lr": _VAE_LR, "weight_decay": 0}
+            optimizer = client.sgd([{"params": predictor.parameters()}, vae_group])
         if client.round < math.ceil(self.distillation * settings.rounds):
             client.descend(lambda batch: self._distillation_loss(predictor, vae, batch), optimizer)
             return self._models(client, with_vae=True)
 
         pool = [section for name, section in server.items() if name.startswith(_POOL)]
-        pooled = {key: torch.cat([each[key] for each in pool]) for key in pool[0]} if pool else {}
+        pooled = {key: torch.cat([part[key] for part in pool]) for key in pool[0]} if pool else {}
         client.descend(lambda batch: self.loss(client, _extended(batch, pooled)), optimizer)
         upload = self._models(client, with_vae=False)
         # Once only: further draws of the noise could be averaged with these.
         if "has shared" not in client.memory:
-            own = client.images("train")
-            batches = (batch.inputs for batch in own.in_order(client.device))
+            images = client.images("train")
+            batches = (batch.inputs for batch in images.in_order(client.device))
             copies = self._copies(vae, batches, client.normal_like)
-            upload["features"] = {"inputs": torch.cat(copies), "labels": own.labels.repeat(2)}
+            upload["features"] = {"inputs": torch.cat(copies), "labels": images.labels.repeat(2)}
             client.memory["has shared"] = {}
         return upload
 
     def aggregate(self, server: Message, uploads: Sequence[Upload], clients: int) -> Message:
         changes = super().aggregate(server, uploads, clients)
         if "vae" in uploads[0].message:
-            vaes = [each._replace(message={"model": each.message["vae"]}) for each in uploads]
+            vaes = [sent._replace(message={"model": sent.message["vae"]}) for sent in uploads]
             changes["vae"] = super().aggregate(server, vaes, clients)["model"]
         sharing = [upload for upload in uploads if "features" in upload.message]
-        return changes | {f"{_POOL}{each.client}": each.message["features"] for each in sharing}
+        return changes | {f"{_POOL}{sent.client}": sent.message["features"] for sent in sharing}
 
     def _models(self, client: Client, with_vae: bool) -> Message:
         shared = self.shared(client)

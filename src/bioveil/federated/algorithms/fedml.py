@@ -9,8 +9,7 @@ from torch import Tensor
 
 from bioveil.errors import BioveilError
 from bioveil.federated.algorithm import Algorithm, Upload, average
-from bioveil.federated.client import Client, Message, predict
-from bioveil.federated.data import Batch
+from bioveil.federated.client import Batch, Client, Message, predict
 from bioveil.nn.palm.predictor import supervised
 
 
@@ -49,10 +48,10 @@ class FedML(Algorithm):
                 return entropy
             with torch.autocast(client.device.type, enabled=False):
                 drawn = next(client.batches("public"))
-            own = F.normalize(client.network(drawn.inputs).features)
+            embedded = F.normalize(client.network(drawn.inputs).features)
             agreed = F.normalize(consensus["embeddings"][drawn.indices])
-            instance = 1 - (own * agreed).sum(1).mean()
-            relation = F.mse_loss(own @ own.T, agreed @ agreed.T)
+            instance = 1 - (embedded * agreed).sum(1).mean()
+            relation = F.mse_loss(embedded @ embedded.T, agreed @ agreed.T)
             return entropy + self.instance * instance + self.relation * relation
 
         client.descend(loss)

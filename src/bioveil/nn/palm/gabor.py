@@ -123,7 +123,7 @@ class CompNet(_ThreeBranches):
     features, dropout = 512, 0.25
 
     def __init__(self) -> None:
-        branches = [_Competition(*each) for each in _BRANCHES]
+        branches = [_Competition(side, ratio) for side, ratio in _BRANCHES]
         super().__init__(branches, nn.Linear(9708, self.features))
 
 
