@@ -7,6 +7,7 @@ from bioveil.callbacks.scoring.evaluation import Evaluation, Scorer
 from bioveil.callbacks.scoring.identification import Identification
 from bioveil.callbacks.scoring.matching import SecureMatching
 from bioveil.callbacks.scoring.palm import PalmEvaluation
+from bioveil.callbacks.scoring.palm_scorers import ClientsScorer
 from bioveil.callbacks.scoring.retrieval import Retrieval
 from bioveil.callbacks.scoring.umap import Umap
 from bioveil.callbacks.scoring.verification import Groups, Verification
@@ -14,6 +15,7 @@ from bioveil.results.records import Outputs
 
 __all__ = [
     "Channels",
+    "ClientsScorer",
     "Drift",
     "EdgeEvaluation",
     "Evaluation",

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from lightning import LightningModule, Trainer
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
@@ -36,7 +37,7 @@ _BATCH = 16
 _STRETCHED = "Each tile is stretched to its own range."
 _SHOWN = (0, 0), (0, 1), (1, 0), (1, 1), (0, 2), (2, 0), (7, 7)
 _FREQUENCY_AXES = {"xlabel": "Horizontal frequency v", "ylabel": "Vertical frequency u"}
-_MOST_TILES = 256
+_MOST_TILES, _LEAST_TILE = 256, 64
 _LEAST_SHARE = 1e-10
 
 
@@ -237,11 +238,14 @@ def _draw_resemblance(
 
 
 def _mosaic(plot: Axes, name: str, maps: Tensor, columns: int) -> None:
-    for index, tile in enumerate(stretched(maps)):
-        y, x = divmod(index, columns)
-        extent = x - 0.48, x + 0.48, y + 0.48, y - 0.48
-        plot.imshow(tile.numpy(), cmap="gray", vmin=0, vmax=255, extent=extent)
+    # One picture of all tiles, since matplotlib takes seconds to lay out hundreds.
     rows = math.ceil(len(maps) / columns)
+    grain = max(1, _LEAST_TILE // max(maps.shape[1:]))  # keeps the gap between small tiles thin
+    tiles = stretched(maps).float().repeat_interleave(grain, 1).repeat_interleave(grain, 2)
+    tiles = F.pad(tiles, (1, 1, 1, 1, 0, rows * columns - len(maps)), value=torch.nan)
+    sheet = tiles.unflatten(0, (rows, columns)).transpose(1, 2).flatten(2).flatten(0, 1)
+    extent = -0.5, columns - 0.5, rows - 0.5, -0.5
+    plot.imshow(sheet.numpy(), cmap="gray", vmin=0, vmax=255, extent=extent)
     plot.set(xlim=(-0.5, columns - 0.5), ylim=(rows - 0.5, -0.5), frame_on=False)
     plot.set_title(name, fontsize="medium", parse_math=False)
     plot.set_xticks(range(columns))

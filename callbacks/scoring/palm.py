@@ -19,6 +19,7 @@ from bioveil.callbacks.scoring.drift import Drift
 from bioveil.callbacks.scoring.evaluation import Evaluation, Scorer, callbacks_of
 from bioveil.callbacks.scoring.palm_scorers import ClientsScorer, KnownPalms, UnseenPalms
 from bioveil.callbacks.scoring.recording import origin, restore
+from bioveil.errors import BioveilError
 from bioveil.metrics import Estimate, EvaluationSet
 from bioveil.metrics.bootstrap import over_clients
 from bioveil.metrics.palms import JOINED, ROLES, PalmSet
@@ -131,9 +132,14 @@ class PalmEvaluation(Evaluation):
             if isinstance(scorer, ClientsScorer):
                 estimates |= super()._score([scorer], dataset, embeddings, outputs)
             else:
-                # The rates that choose the round and fill the tables keep their meaning.
                 rates = self._score_each_model(scorer, dataset, embeddings, outputs)
-                estimates |= {name: rate for name, rate in rates.items() if name not in estimates}
+                taken = sorted(rates.keys() & estimates.keys())
+                if taken:  # it would replace a rate that chooses the round or fills a table
+                    raise BioveilError(
+                        f"{type(scorer).__name__} gives {taken[0]}, which a palm run has already. "
+                        "Give its rate another name."
+                    )
+                estimates |= rates
         return estimates
 
     def _score_each_model(

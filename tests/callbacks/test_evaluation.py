@@ -1,6 +1,7 @@
 import csv
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from bioveil.cli import main
 from bioveil.metrics import EvaluationSet
 from bioveil.metrics.protocols import draw_pairs
 from bioveil.reports.text import cell
+from bioveil.results.embeddings import find_embeddings, write_embeddings
 
 
 def metrics(run):
@@ -88,19 +90,8 @@ def test_other_images_cannot_take_a_scored_sets_name(finished_run, refused):
 
 def test_part_of_a_set_is_never_scored(finished_run, capsys):
     limit = "--data.eval_batch_size=4", "--trainer.limit_test_batches=1"
-    assert (
-        main(
-            [
-                "test",
-                "-c",
-                str(finished_run),
-                "--out=part",
-                f"--ckpt_path={finished_run}/checkpoints/best.ckpt",
-                *limit,
-            ]
-        )
-        == 0
-    )
+    checkpoint = f"--ckpt_path={finished_run}/checkpoints/best.ckpt"
+    assert main(["test", "-c", str(finished_run), "--out=part", checkpoint, *limit]) == 0
     assert "synthetic is not scored" in capsys.readouterr().err
     assert not Path("part/metrics.json").exists()
 
@@ -109,6 +100,19 @@ def test_predict_saves_the_same_embeddings(finished_run):
     assert main(["predict", f"--ckpt_path={finished_run}/checkpoints/best.ckpt", "--out=new"]) == 0
     new, old = (np.load(Path(run, "embeddings/synthetic.npz")) for run in ("new", finished_run))
     np.testing.assert_array_equal(new["embeddings"], old["embeddings"])
+
+
+def test_saved_embeddings_are_found_only_for_the_same_content(tmp_path):
+    dataset = EvaluationSet("set", ["a", "b"], None, {}, "sampled", content="first")
+    write_embeddings(Outputs(tmp_path), dataset, torch.eye(2), 3, "weights")
+    assert find_embeddings(tmp_path, dataset, 3, "weights")[1].equal(torch.eye(2))
+    assert find_embeddings(tmp_path, replace(dataset, content="second"), 3, "weights") is None
+
+
+def test_embeddings_scores_and_figures_are_their_owners_alone(finished_run):
+    for name in "embeddings", "scores", "figures":
+        for path in finished_run / name, *(finished_run / name).iterdir():
+            assert not path.stat().st_mode & 0o077, path
 
 
 def test_a_set_that_names_no_one_is_resampled_over_pairs_and_its_names_stay_text(tmp_path):

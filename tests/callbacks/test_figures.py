@@ -141,4 +141,6 @@ def test_a_run_gets_its_figures_for_benchmarks_only(finished_run):
     figures = {file.split(".")[1] for file in sets["synthetic"]["files"] if file.endswith(".png")}
     kinds = "det cmc retrieval dct energy sorting fusions input resemblance"
     assert figures == set(kinds.split())
-    assert Path("new/report.html").read_text().count("<img") == len(figures) + 2
+    # Each page also has the validation people's two charts.
+    assert Path("new/report.html").read_text().count("<img") == len({"det", "cmc", "energy"}) + 2
+    assert Path("new/report-private.html").read_text().count("<img") == len(figures) + 2
