@@ -1,1 +1,1 @@
-"""Checkpoints, pre-emption and the record of a Trainer's evaluations."""
+"""What every run's Trainer has: checkpoints that survive pre-emption, and a record of speed."""

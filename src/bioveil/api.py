@@ -5,31 +5,39 @@ A mistake in files or options raises `bioveil.errors.BioveilError`.
 """
 
 import os
+import re
 import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from bioveil import benchmarks as known_sets
+from bioveil import rates
 from bioveil.audit import auditor
 from bioveil.audit.options import AuditOptions
 from bioveil.audit.tables import frontier
 from bioveil.audit.tables.cost import add_costs
 from bioveil.audit.tables.rows import add_audits
+from bioveil.datamodules import FaceDataModule
+from bioveil.datamodules.face.layouts import index_faces
+from bioveil.datamodules.roots import data_root, locate
 from bioveil.errors import BioveilError
-from bioveil.experiments import evaluation, training
-from bioveil.experiments import rescore as rescoring
 from bioveil.experiments.jobs.launch import Launch
-from bioveil.experiments.options import Options, Values
 from bioveil.experiments.tables import comparison
 from bioveil.experiments.tables import reproduce as tables
 from bioveil.recognizers.loader import Model, source_of
-from bioveil.runs.results import Run
+from bioveil.runs import rescore as rescoring
+from bioveil.runs import training
+from bioveil.runs.options import Options, Values
+from bioveil.runs.run import Run
 
 __all__ = ["Run", "audit", "compare", "evaluate", "fit", "reproduce", "rescore"]
 
 Place = str | Path | Run
+_VALIDATION_PEOPLE = 100
 
 
 def fit(
@@ -37,13 +45,13 @@ def fit(
 ) -> Run:
     """Train, or resume, and evaluate. A finished run is only scored, from its saved embeddings."""
     asked = Options.of(*configs) | _given({"data.root": data, "out": out}) | options
-    return Run(training.run("fit", asked).folder.path)
+    return training.run("fit", asked)
 
 
 def rescore(*configs: Place, sets: Sequence[str] = (), options: Values = ()) -> Run:
     """Score a face run's saved embeddings of `sets`, by default `val`, in a folder of their own."""
     named = _given({"set": ",".join(_several(sets))})
-    return Run(rescoring.run(Options.of(*configs) | named | options))
+    return rescoring.run(Options.of(*configs) | named | options)
 
 
 def evaluate(
@@ -59,13 +67,37 @@ def evaluate(
 
     `calibrate` is a labelled set of other people, of whom some become the validation people.
     """
-    source = source_of(model)
-    asked = (
-        Options()
-        | _given({"out": out, "data.train": calibrate and Path(calibrate).absolute()})
-        | options
-    )
-    return evaluation.run(source, _folder(data), _several(benchmarks), asked)
+    named = _given({"out": out, "data.train": calibrate and Path(calibrate).absolute()})
+    asked = Options() | named | options
+    defaults = {"model.source": source_of(model), "trainer.devices": 1, "data": FaceDataModule}
+    defaults |= _evaluated_on(_folder(data), _several(benchmarks), asked)
+    run = training.run("fit", Options.of("face/pretrained") | defaults | asked)
+    if training.is_rank_zero():
+        name = run.read_config()["model"]["init_args"]["name"]
+        rates.write_table(run.path, rates.read(run.path, name))
+    return run
+
+
+def _evaluated_on(data: str | None, names: list[str], asked: Options) -> dict[str, Any]:
+    """The data's options. Without `names`: each usual benchmark in `data`, or else `data` itself."""
+    root, present = data_root(data).absolute(), dict[str, str]()
+    for name in names or known_sets.VERIFICATION:
+        located = known_sets.locate(root, name)
+        if names and not located:
+            raise BioveilError(f"{root} has no benchmark {name}, as a folder or a .bin.")
+        present |= located
+    if not present and not any(name.startswith("data.benchmarks") for name in asked.names):
+        if data is None:
+            raise BioveilError("Give --data a benchmark, or a folder that holds some by name.")
+        root, present = root.parent, {re.sub(r"\W", "-", root.stem.lower()).strip("-"): root.name}
+    options: dict[str, Any] = {"data.train": "", "data.root": root, "data.benchmarks": present}
+    if not names:
+        options["data.overlap"] = "flag"  # since nobody asked for that very set
+    others = asked.get("data.train")
+    if others:
+        people = (np.bincount(index_faces(locate(root, "train", others)).labels) > 1).sum()
+        options["data.validation_identities"] = max(2, min(_VALIDATION_PEOPLE, int(people) // 2))
+    return options
 
 
 def audit(

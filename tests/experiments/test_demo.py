@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from bioveil.experiments import demo
+from bioveil.cli import demo
 
 
 @pytest.mark.slow

@@ -1,15 +1,27 @@
 """Parse the command, run it, and print its result or the user's mistake."""
 
 import argparse
+import logging
 import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
 from bioveil import __version__
-from bioveil.cli import audit, batch, bench, data, federation, gallery, party, readiness, results
-from bioveil.cli.console import quieten_lightning, show_warning
+from bioveil.cli import (
+    audit,
+    batch,
+    bench,
+    cluster,
+    data,
+    federation,
+    gallery,
+    party,
+    readiness,
+    results,
+)
 from bioveil.errors import BioveilError
+from bioveil.runs.options import run_options
 
 _RUN_COMMANDS = {
     "fit": "train, or resume training, then evaluate the best checkpoint",
@@ -37,8 +49,16 @@ _RUN_OPTIONS = """\
   --data.help bioveil.datamodules.FaceDataModule           (PalmDataModule, BSDSDataModule)
                      explain that class's options
 """
-_WITH_LIGHTNING = {*_RUN_COMMANDS, "demo", "evaluate", "reproduce", "sweep", "compare", "audit"}
-_WITH_LIGHTNING.add("estimate")
+_WITH_LIGHTNING = (
+    *_RUN_COMMANDS,
+    "demo",
+    "evaluate",
+    "reproduce",
+    "sweep",
+    "compare",
+    "audit",
+    "estimate",
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -52,18 +72,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if rest and not getattr(options, "passes_on", False):
             parser.error(f"unrecognized arguments: {' '.join(rest)}")
         options.rest, options.typed = rest, arguments
+    # Lightning's hardware roll call and tips. It sets its own level as it is imported.
+    logging.disable(logging.INFO if options.command in _WITH_LIGHTNING else logging.NOTSET)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = show_warning
-            if options.command in _WITH_LIGHTNING:
-                quieten_lightning()
+            warnings.showwarning = _show_warning
             options.action(options)
     except (BioveilError, OSError) as error:
         print(f"bioveil: error: {str(error).strip()}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
+    finally:
+        logging.disable(logging.NOTSET)
     return 0
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"warning: {message}", file=sys.stderr)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -103,24 +129,28 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _run(options: argparse.Namespace) -> None:
-    from bioveil import api
-    from bioveil.experiments import training
-    from bioveil.experiments.tracking import is_rank_zero
-    from bioveil.reports.run_report import summary
+    command, launching = options.command, argparse.ArgumentParser("bioveil fit", allow_abbrev=False)
+    cluster.add_options(launching)
+    where, rest = launching.parse_known_args(options.rest if command == "fit" else [])
+    asked = run_options(command, rest if command == "fit" else options.rest)
+    launch = cluster.launch_of(where, ())
 
-    asked = batch.submit_or_parse(options.command, options.rest)
-    if asked is None:
+    from bioveil.reports.run_report import summary
+    from bioveil.runs import rescore, training
+    from bioveil.runs.planner import Planner
+
+    if not launch.is_here:
+        job = Planner().training("fit", asked, movable=False)
+        message = launch.hand_over(job.run.path.name, [job], job.run.path / "slurm")
+        print(message or f"{job.run.path} has finished already.")
         return
-    if call := {"fit": api.fit, "rescore": api.rescore}.get(options.command):
-        folder = call(*asked.configs, options=asked.values).path  # type: ignore[operator]
-    else:
-        folder = training.run(options.command, asked).folder.path
-    if is_rank_zero():
-        embedded = f"Embeddings are in {folder / 'embeddings'}."
-        print(embedded if options.command == "predict" else f"\n{summary(folder)}")
+    run = rescore.run(asked) if command == "rescore" else training.run(command, asked)
+    if training.is_rank_zero():
+        embedded = f"Embeddings are in {run.path / 'embeddings'}."
+        print(embedded if command == "predict" else f"\n{summary(run.path)}")
 
 
 def _demo(options: argparse.Namespace) -> None:
-    from bioveil.experiments import demo
+    from bioveil.cli import demo
 
     print(f"\n{demo.run(options.out)}")

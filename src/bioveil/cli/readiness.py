@@ -1,13 +1,18 @@
 """The commands to run before a long job: doctor and estimate."""
 
 import argparse
+import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from bioveil.cli import batch
+from bioveil import benchmarks
+from bioveil.cli.cluster import names
 from bioveil.errors import BioveilError
+from bioveil.runs.options import PACKAGED, Options, config_path, read_yaml, run_overrides
 
 _HOLDS = "the folder that holds data sets by name (default: $BIOVEIL_DATA)"
+_OF_A_TABLE = {"scale": str, "teacher": str, "rows": names, "sets": names, "seeds": int}
 
 
 def add_commands(commands: Any) -> None:
@@ -30,40 +35,72 @@ def add_commands(commands: Any) -> None:
         table.add_argument(f"--{name}", type=kind)
 
 
-_OF_A_TABLE = {"scale": str, "teacher": str, "rows": batch.names, "sets": batch.names, "seeds": int}
-
-
 def _doctor(options: argparse.Namespace) -> None:
     from bioveil.datamodules.roots import data_root
-    from bioveil.experiments.readiness import doctor
 
-    for topic, text in doctor.findings(data_root(options.data), options.fetch):
+    for topic, text in _findings(data_root(options.data), options.fetch):
         print(f"{topic:10} {text}", flush=True)
 
 
-def _estimate(options: argparse.Namespace) -> None:
-    from bioveil import api
-    from bioveil.experiments import configs
-    from bioveil.experiments.jobs.planner import Planner
-    from bioveil.experiments.options import Options
-    from bioveil.experiments.readiness.estimate import Estimating
+def _findings(root: Path, fetch: bool) -> Iterator[tuple[str, str]]:
+    """What this machine offers a job, by topic. `fetch` downloads the paper scale's weights."""
+    import torch
 
+    from bioveil.nn.pretrained import cached_file, imagenet_weights
+    from bioveil.results import environment
+
+    hardware = environment.hardware()
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else hardware["cores"]
+    yield "CPU", f"{hardware['cpu']}, {cores} cores, {hardware['threads']} threads for torch"
+    yield "torch", f"{torch.__version__}, for CUDA {torch.version.cuda or 'none'}"
+    yield "driver", environment.driver() or "none"
+    for index, name in enumerate(hardware["gpus"]):
+        yield f"GPU {index}", f"{name}, {environment.try_gpu(index)}"
+    if not hardware["gpus"]:
+        yield "GPU", f"none. {environment.why_no_gpu()}"
+    version = environment.output_of("sbatch", "--version")
+    yield "SLURM", version or "none: sbatch is missing here, or does not answer"
+    form = "--format=%P: %D nodes, %c cores each, GPUs %G, time limit %l"
+    partitions = version and environment.output_of("sinfo", "--noheader", form)
+    for line in (partitions or "").splitlines():
+        yield "partition", line
+    for scale in "palm/paper", "edges/paper":
+        name = read_yaml(config_path(scale))["model"]["init_args"]["weights"]
+        if fetch and name:
+            imagenet_weights(name)
+        if name:
+            yield "weights", f"{name}: {cached_file(name) or 'to fetch, by --fetch or --slurm'}"
+    present = [name for name in benchmarks.DATA_SETS if benchmarks.locate(root, name)]
+    yield "data", str(root.absolute())
+    yield "found", ", ".join(present) or "none"
+    yield "not found", ", ".join(n for n in benchmarks.DATA_SETS if n not in present) or "none"
+
+
+def _estimate(options: argparse.Namespace) -> None:
     # Not argparse's positionals, which would take the value of an option that is passed on.
-    count = next((n for n, word in enumerate(options.rest) if word.startswith("-")), None)
-    names = [*options.rest[:count], *options.config]
-    options.rest = options.rest[count:] if count is not None else []
-    launch, added = Estimating(dry_run=True, file=options.json), batch.overrides(options)
-    given = {name: value for name in _OF_A_TABLE if (value := getattr(options, name)) is not None}
-    tables = {"all", "privacy-frontier", *(p.stem for p in configs.PACKAGED.glob("tables/*.yaml"))}
-    out = options.out or Path("runs")
-    if len(names) == 1 and names[0].lower() in tables:
-        given |= {"data": options.data, "out": out, "options": added.values}
-        api.reproduce(names[0], **given, launch=launch, show=print)
-        return
-    if given or not names:
+    words = options.rest
+    count = next((n for n, word in enumerate(words) if word.startswith("-")), len(words))
+    named, added = [*words[:count], *options.config], run_overrides(words[count:])
+    given = {name: getattr(options, name) for name in _OF_A_TABLE}
+    given = {name: value for name, value in given.items() if value is not None}
+    tables = {"all", "privacy-frontier", *(path.stem for path in PACKAGED.glob("tables/*.yaml"))}
+    is_table = len(named) == 1 and named[0].lower() in tables
+    if not is_table and (given or not named):
         raise BioveilError(
             "Name a table, as in `estimate hfcf-table1 --scale paper`, or only configs, as in "
             "`estimate face/paper face/dctdp-ff`."
         )
-    asked = Options.of(*names) | ({"data.root": options.data} if options.data else {}) | added
-    print(launch.hand_over("", [Planner(out).training(" ".join(names), asked)], out))
+    for name in [] if is_table else named:
+        config_path(name)
+
+    from bioveil import api
+    from bioveil.bench.estimate import Estimating
+    from bioveil.runs.planner import Planner
+
+    launch, out = Estimating(dry_run=True, file=options.json), options.out or Path("runs")
+    if is_table:
+        given |= {"data": options.data, "out": out, "options": added.values}
+        api.reproduce(named[0], **given, launch=launch, show=print)
+        return
+    asked = Options.of(*named) | ({"data.root": options.data} if options.data else {}) | added
+    print(launch.hand_over("", [Planner(out).training(" ".join(named), asked)], out))

@@ -4,7 +4,8 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from bioveil.cli.batch import names, overrides
+from bioveil.cli.cluster import names
+from bioveil.runs.options import run_overrides
 
 
 def add_commands(commands: Any) -> None:
@@ -24,6 +25,7 @@ def add_commands(commands: Any) -> None:
     evaluate.add_argument("--benchmarks", type=names, default=[], help="A,B,… (default: all found)")
     others = "labelled faces of other people, for validation, a sweep or an audit"
     evaluate.add_argument("--calibrate", metavar="DIR", help=others)
+    evaluate.add_argument("--label-column", metavar="NAME", help="a list's column of people")
     evaluate.add_argument("--out", metavar="DIR", help="default: runs/<model>-<hash>")
 
     purpose = "write a table of finished runs, each tested against the first"
@@ -40,14 +42,14 @@ def add_commands(commands: Any) -> None:
     runs.set_defaults(action=_runs)
     runs.add_argument("folder", nargs="?", default="runs", metavar="DIR", help="default: runs")
 
-    purpose = "write a run's report again, for example to share it"
+    purpose = "write a run's report again"
     report = commands.add_parser("report", help=purpose, description=purpose)
     report.set_defaults(action=_report)
     report.add_argument("run", metavar="RUN")
     report.add_argument(
         "--no-people",
         action="store_true",
-        help="leave out every picture and name of a person, and write report-no-people.html",
+        help="also write it as report-no-people.html",
     )
 
 
@@ -59,22 +61,29 @@ def _runs(options: argparse.Namespace) -> None:
 
 def _report(options: argparse.Namespace) -> None:
     from bioveil import files
-    from bioveil.reports.run_report import page
-    from bioveil.runs.folder import RunFolder
-    from bioveil.runs.results import Run
+    from bioveil.reports.run_report import page, write_report
+    from bioveil.runs.run import Run
 
-    run = RunFolder(Run.open(options.run).path)
-    path = run.path / ("report-no-people.html" if options.no_people else "report.html")
-    files.write_text(path, page(run, people=not options.no_people))
+    run = Run.open(options.run).path
+    for record in run.glob("audits/*/run.json"):
+        write_report(record.parent)
+    write_report(run)
+    path = run / ("report-no-people.html" if options.no_people else "report.html")
+    if options.no_people:
+        files.write_text(path, page(run))
     print(f"Wrote {path}.")
 
 
 def _evaluate(options: argparse.Namespace) -> None:
+    added = run_overrides(options.rest)
+    if options.label_column:
+        added |= {"data.label_column": options.label_column}
+
     from bioveil import api
     from bioveil.reports.run_report import summary
 
     given = {name: getattr(options, name) for name in ("data", "benchmarks", "calibrate", "out")}
-    run = api.evaluate(options.model, **given, options=overrides(options).values)
+    run = api.evaluate(options.model, **given, options=added.values)
     print(f"\n{summary(run.path)}")
 
 

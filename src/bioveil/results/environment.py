@@ -69,6 +69,16 @@ def why_no_gpu() -> str:
     return f"{fault} Ask for a driver of {min(_DRIVERS.values())[0]} or later."
 
 
+def try_gpu(index: int) -> str:
+    """Whether it computes. torch lists a GPU even if its build has no kernels for it."""
+    try:
+        ones = torch.ones(1, 1, 3, 3, device=torch.device("cuda", index))
+        torch.conv2d(ones, ones).item()
+    except RuntimeError as error:
+        return f"fails: {str(error).splitlines()[0]}. GPUs before Turing need torch's cu126 build"
+    return f"{torch.cuda.get_device_properties(index).total_memory / 1e9:.0f} GB, computes"
+
+
 def output_of(*command: str, folder: Path | None = None) -> str | None:
     """None if the program is missing, fails or hangs."""
     try:

@@ -1,1 +1,4 @@
-"""A run folder: its identity, its records and their formats. Nothing here imports Lightning."""
+"""From options to results: `spec.resolve`, then `build` and `training`, into a `run.Run`.
+
+`planner` turns many specs into `jobs`, which run here or go to `slurm`.
+"""

@@ -6,10 +6,13 @@ import json
 import pkgutil
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from bioveil.upgrade import ADDED
+import yaml
+
+from bioveil.upgrade import ADDED, upgrade
 
 Config = dict[str, Any]
 # Options that leave the checkpoints as they are. The data's content is compared by fingerprint.
@@ -26,7 +29,7 @@ def recipe(config: Config) -> Config:
     options = {"seed_everything": config["seed_everything"], "start_from": config.get("start_from")}
     options |= {f"trainer.{name}": config["trainer"].get(name) for name in _TRAINER_RECIPE.split()}
     callbacks, scorers = config["trainer"].get("callbacks"), own_scorers(config)
-    others = [each for each in as_list(callbacks) if each not in scorers]
+    others = [callback for callback in as_list(callbacks) if callback not in scorers]
     options["trainer.callbacks"] = (others or None) if scorers else callbacks
     for part in "model", "data":
         options[f"{part}.class_path"] = config[part]["class_path"]
@@ -48,8 +51,10 @@ def _places(model: Config) -> set[str]:
     """A pretrained model's file is known by its fingerprint, wherever it lies."""
     if not model.get("fingerprint"):
         return set()
-    is_file = isinstance(source := model.get("source"), str) and "/" in source
-    return {"teacher", "teacher_name", *["source"] * is_file}
+    source = model.get("source")
+    if isinstance(source, str) and "/" in source:
+        return {"teacher", "teacher_name", "source"}
+    return {"teacher", "teacher_name"}
 
 
 def network(config: Config) -> Config:
@@ -74,7 +79,7 @@ def changes(
     saved: Config, asked: Config, aspect: Callable[[Config], Config] = recipe
 ) -> dict[str, str]:
     """Empty for the same run. An option that its class has gained since had its default."""
-    before, now = (_added(each) | aspect(each) for each in (saved, asked))
+    before, now = (_added(config) | aspect(config) for config in (saved, asked))
     for key in now.keys() - before.keys():
         part, _, name = key.partition(".")
         with suppress(KeyError, ImportError, AttributeError, TypeError):
@@ -85,24 +90,44 @@ def changes(
 
 def default_folder(config: Config, name: str, runs: Path) -> Path:
     """`runs/<name>-<hash>`: the same options find the same folder, whatever it was named."""
+    digests = _digests(config)
+    for digest in digests:
+        for record in sorted(runs.glob(f"*-{digest}/run.json")):
+            return record.parent
+    # A run's hash is of the class paths of its day, which an upgrade may since have changed.
+    for file in sorted(runs.glob(f"{name}-{'[0-9a-f]' * 8}/config.yaml")):
+        if _digest_today(file, file.stat().st_mtime_ns) == digests[0]:
+            return file.parent
+    return runs / f"{name}-{digests[0]}"
+
+
+def _digests(config: Config) -> tuple[str, str]:
+    """Today's, and that of release 0.1.0, in which a user's scorers counted."""
     options = recipe(config) | length(config)
     if not options["start_from"]:
         del options["start_from"]
     released = options | {"trainer.callbacks": config["trainer"].get("callbacks")}
-    for digest in map(short_hash, (options, released)):
-        if found := sorted(runs.glob(f"*-{digest}/run.json")):
-            return found[0].parent
-    return runs / f"{name}-{short_hash(options)}"
+    return short_hash(options), short_hash(released)
+
+
+@cache
+def _digest_today(file: Path, _modified: int) -> str | None:
+    """The hash of a stored config that names a class by an old path, and otherwise None."""
+    with suppress(yaml.YAMLError, KeyError, TypeError):
+        stored = yaml.safe_load(file.read_bytes())
+        if upgrade(stored) != stored:
+            return _digests(upgrade(stored))[0]
+    return None
 
 
 def own_scorers(config: Config) -> list[Config]:
     """The Trainer's callbacks that only score, and so are no part of the recipe."""
-    found = []
-    for each in as_list(config["trainer"].get("callbacks")):
+    scorers = []
+    for callback in as_list(config["trainer"].get("callbacks")):
         with suppress(ImportError, AttributeError):
-            if hasattr(pkgutil.resolve_name(each["class_path"]), "benchmarks_only"):
-                found.append(each)
-    return found
+            if hasattr(pkgutil.resolve_name(callback["class_path"]), "benchmarks_only"):
+                scorers.append(callback)
+    return scorers
 
 
 def short_hash(options: object) -> str:
@@ -111,4 +136,6 @@ def short_hash(options: object) -> str:
 
 
 def as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]

@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
+from bioveil import api, files
 from bioveil.errors import BioveilError
-from bioveil.experiments import training
-from bioveil.experiments.options import Options, Values
 from bioveil.reports import text
-from bioveil.runs.records import read_metrics
+from bioveil.results.records import read_metrics
+from bioveil.runs.options import Values
 
 _STUDIED = "hfcf-dlbp-concat"  # which also gets secure matching and the figures
 _FACE_ROWS = "arcface", "dctdp-ff", _STUDIED
@@ -33,7 +33,7 @@ _PALM_COLUMNS = {
     "macro-F1": "f1",
     "open-set EER, across devices": "open-set/cross-device eer",
 }
-_PALMS = "import sys; from bioveil.experiments import demo; demo._palms(demo.Path(sys.argv[1]))"
+_PALMS = "import sys; from bioveil.cli import demo; demo._palms(demo.Path(sys.argv[1]))"
 
 
 def run(out: Path) -> str:
@@ -63,7 +63,7 @@ def run(out: Path) -> str:
 
 
 def _fit(out: Path, configs: list[str], values: Values = ()) -> None:
-    training.run("fit", Options.of(*configs) | {"out": out} | values)
+    api.fit(*configs, out=out, options=values)
 
 
 def _faces(out: Path) -> None:
@@ -95,8 +95,8 @@ def _end_with_the_parent() -> None:
 
 @contextmanager
 def _palms_beside(out: Path, threads: int) -> Iterator[None]:
-    out.mkdir(parents=True, exist_ok=True)
     log = out / "palms.log"
+    files.write_text(log, "")
     # numba's pool, which UMAP starts, would otherwise reset torch's count.
     environment = os.environ | dict.fromkeys(("OMP_NUM_THREADS", "NUMBA_NUM_THREADS"), str(threads))
     print(f"The palms train meanwhile, and their progress is in {log}.", file=sys.stderr)
@@ -125,13 +125,13 @@ def _rates(out: Path, rows: tuple[str, ...], columns: dict[str, str]) -> str:
     table = [["", *columns]]
     for row in rows:
         rates = _result(out / row)["rates"]
-        table.append([row, *(text.cell(rates[f"synthetic/{each}"]) for each in columns.values())])
+        table.append([row, *(text.cell(rates[f"synthetic/{rate}"]) for rate in columns.values())])
     return text.fitted(table)
 
 
 def _matching(measures: dict[str, float]) -> str:
     table = [["", *_MATCHING_COLUMNS]]
     for mode in "fixed-gallery", "paper", "decision":
-        values = (measures.get(f"synthetic/secure/{mode}/{each}") for each in _MATCHING_COLUMNS)
+        values = (measures.get(f"synthetic/secure/{mode}/{column}") for column in _MATCHING_COLUMNS)
         table.append([mode, *("" if value is None else text.number(value) for value in values)])
     return text.fitted(table)

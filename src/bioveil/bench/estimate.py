@@ -23,20 +23,23 @@ from lightning import Callback, LightningModule, Trainer
 from bioveil import files
 from bioveil._progress import progress
 from bioveil.callbacks import Evaluation
-from bioveil.callbacks.lifecycle.progress import Speed
+from bioveil.callbacks.lifecycle.speed import Speed
 from bioveil.callbacks.scoring.evaluation import callbacks_of, scorers_of
 from bioveil.errors import BioveilError
-from bioveil.experiments import training
-from bioveil.experiments.jobs.job import Job, pending
-from bioveil.experiments.jobs.launch import Launch
-from bioveil.experiments.options import Options
 from bioveil.reports.text import as_text
+from bioveil.results.records import Outputs
+from bioveil.runs.build import build
 from bioveil.runs.identity import outcome
-from bioveil.runs.records import Outputs
+from bioveil.runs.jobs import Job, pending
+from bioveil.runs.options import Options
+from bioveil.runs.planner import Launch
+from bioveil.runs.spec import RunSpec, resolve
+from bioveil.runs.training import carry_out
 
 ESTIMATE_FORMAT = 1
 _WARM_UP, _LEAST_TIMED, _SECONDS = 2, 2, 5.0  # steps left untimed, and then timed at least
 _BATCHES = 6  # of each evaluation set
+_DECIMALS = {"images a second": 0, "share waiting for data": 2, "peak host GB": 1, "peak GPU GB": 1}
 
 
 class Shortened(Callback):
@@ -103,8 +106,8 @@ class Shortened(Callback):
         for index, ends in self._ends.items():
             left = len(loaders[index] if isinstance(loaders, list) else loaders) - len(ends)  # type: ignore[arg-type]
             if left:
-                each = statistics.median(b - a for a, b in itertools.pairwise(ends))
-                self.skipped += left * each * (self._validations if fitting else 1)
+                seconds = statistics.median(b - a for a, b in itertools.pairwise(ends))
+                self.skipped += left * seconds * (self._validations if fitting else 1)
                 if callbacks_of(trainer, Evaluation):
                     self._score(trainer, index, fitting)
 
@@ -133,23 +136,25 @@ def _rehearse(options: Options) -> dict[str, Any]:
     os.environ |= {"WANDB_MODE": "offline", "WANDB_SILENT": "true"}
     logging.disable(logging.INFO)
     with tempfile.TemporaryDirectory() as out, warnings.catch_warnings(action="ignore"):
-        cli = training.run("fit", options | {"out": out})
-    (shortened,) = callbacks_of(cli.trainer, Shortened)
-    return {**cli.speed.summary(cli.trainer), "seconds": shortened.skipped}
+        built = build(resolve(options | {"out": out}))
+        carry_out(built)
+    (shortened,) = callbacks_of(built.trainer, Shortened)
+    return {**built.speed.summary(built.trainer), "seconds": shortened.skipped}
 
 
-def measure(job: Job) -> dict[str, Any]:
+def measure(spec: RunSpec) -> dict[str, Any]:
     """Its `seconds` on one device of this machine, and the speed that a run records."""
     changed = {"trainer.devices": 1, "trainer.num_nodes": 1, "trainer.enable_progress_bar": False}
     changed |= {f"trainer.limit_{stage}_batches": _BATCHES for stage in ("val", "test")}
-    options = job.options.without("start_from") | changed | {"trainer.callbacks+": Shortened}
+    options = spec.options.without("start_from") | changed | {"trainer.callbacks+": Shortened}
     # Random weights take as long as trained ones, and need no download and no other run.
-    given = (job.config or {})["model"].get("init_args", {})
-    options |= {f"model.{name}": None for name in ("weights", "edges") if name in given}
+    options |= {
+        f"model.{name}": None for name in ("weights", "edges") if name in spec.model_options
+    }
     began = time.perf_counter()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        found = pool.submit(_rehearse, options).result()
-    return found | {"seconds": found["seconds"] + time.perf_counter() - began}
+        speed = pool.submit(_rehearse, options).result()
+    return speed | {"seconds": speed["seconds"] + time.perf_counter() - began}
 
 
 @dataclass(frozen=True)
@@ -160,29 +165,22 @@ class Estimating(Launch):
 
     def hand_over(self, name: str, jobs: Sequence[Job], folder: Path) -> str:
         left, measured, runs = pending(jobs), dict[str, Any](), []
-        trained = [job for job in dict.fromkeys([*left, *jobs]) if job.config]
-        for job in progress(trained, "timing", unit="run"):
-            alike = outcome(job.config or {}) | {"seed_everything": None, "sets": list(job.sets)}
-            if (key := json.dumps(alike)) not in measured:
-                measured[key] = measure(job)
+        fits = {job: job.spec for job in (*left, *jobs) if job.spec and job.command == "fit"}
+        for job, spec in progress(fits.items(), "timing", unit="run"):
+            alike = outcome(spec.config) | {"seed_everything": None, "sets": list(job.sets)}
+            key = json.dumps(alike)
+            if key not in measured:
+                measured[key] = measure(spec)
             runs.append({"run": job.name, "finished": job not in left, **measured[key]})
         if self.file:
             files.write_json(self.file, {"format": ESTIMATE_FORMAT, "runs": runs})
-        columns = "images a second", "share waiting for data", "peak host GB", "peak GPU GB"
-        rows = [["run", "hours", *columns]]
+        rows = [["run", "hours", *_DECIMALS]]
         for run in runs:
-            values = run["seconds"] / 3600, *(run[column] for column in columns)
-            rows.append(
-                [
-                    run["run"],
-                    *(
-                        "-" if v is None else f"{v:.{d}f}"
-                        for v, d in zip(values, (3, 0, 2, 1, 1), strict=True)
-                    ),
-                ]
-            )
+            speed = ["-" if run[k] is None else f"{run[k]:.{d}f}" for k, d in _DECIMALS.items()]
+            rows.append([run["run"], f"{run['seconds'] / 3600:.3f}", *speed])
         hours = sum(run["seconds"] for run in runs if not run["finished"]) / 3600
         lines = [as_text(rows), f"The unfinished runs take {hours:.3g} hours on one device here."]
-        if others := len([job for job in left if not job.config]):
+        others = len([job for job in left if job not in fits])
+        if others:
             lines.append(f"That leaves out {others} jobs that only audit or score.")
         return "\n".join(lines)

@@ -1,0 +1,195 @@
+"""How fast a run goes: its record, its progress bar, and its use of glibc's heap."""
+
+import ctypes
+import math
+import platform
+import resource
+import sys
+import time
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.profilers import Profiler
+
+from bioveil._progress import progress
+
+_LIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # from malloc.h
+_SECONDS = 15  # a trim costs about a step's worth of page faults
+
+
+class Waiting(Profiler):
+    """Times the training DataLoader. No callback's hook parts it from the batch's encoding."""
+
+    seconds = 0.0
+
+    def start(self, action_name: str) -> None:
+        if action_name.endswith("train_dataloader_next"):
+            self._began = time.perf_counter()
+
+    def stop(self, action_name: str) -> None:
+        if action_name.endswith("train_dataloader_next"):
+            self.seconds += time.perf_counter() - self._began
+
+
+class Speed(Callback):
+    """Counts the images and seconds of training steps, and of evaluation's."""
+
+    def __init__(self) -> None:
+        self._images, self._seconds = Counter[str](), dict[str, float]()
+
+    def forget(self, trainer: Trainer) -> None:
+        self._images.clear()
+        self._seconds.clear()
+        timed = getattr(trainer, "profiler", None)
+        if isinstance(timed, Waiting):
+            timed.seconds = 0.0
+
+    def rate(self, stage: str) -> float | None:
+        """Images a second, over all ranks."""
+        return self._images[stage] / self._seconds[stage] if self._images[stage] else None
+
+    def summary(self, trainer: Trainer) -> dict[str, float | None]:
+        """Memory is that of this rank, without its DataLoader's workers."""
+        device, timed = trainer.strategy.root_device, getattr(trainer, "profiler", None)
+        spent = self._seconds.get("training")
+        waited = timed.seconds / spent if spent and isinstance(timed, Waiting) else None
+        unit = 1 if sys.platform == "darwin" else 1024
+        module = torch.get_device_module(device)
+        return {
+            "images a second": self.rate("training"),
+            "images a second in evaluation": self.rate("evaluation"),
+            "share waiting for data": waited,
+            "peak host GB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9,
+            "peak GPU GB": None
+            if device.type == "cpu"
+            else module.max_memory_allocated(device) / 1e9,
+        }
+
+    def _restart(self, *_: Any, **__: Any) -> None:
+        self._mark = time.perf_counter()
+
+    on_train_start = on_train_epoch_start = on_validation_start = on_validation_end = _restart
+    on_test_start = on_predict_start = _restart
+
+    def on_train_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        stage, began = "training" if trainer.training else "evaluation", self._mark
+        self._restart()
+        self._seconds[stage] = self._seconds.get(stage, 0) + self._mark - began
+        if isinstance(outputs, Mapping) and "images" in outputs:  # a federation's whole round
+            self._images[stage] += outputs["images"]
+            return
+        images = batch.get("inputs") if isinstance(batch, Mapping) else batch
+        if isinstance(images, torch.Tensor) and images.ndim == 4:
+            self._images[stage] += len(images) * trainer.world_size
+
+    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = on_train_batch_end
+
+
+class Progress(ProgressBar):
+    """Shows a Trainer's steps with `progress`: a bar on a terminal, and lines in a log."""
+
+    def __init__(self, speed: Speed) -> None:
+        super().__init__()
+        self._speed, self._enabled = speed, True
+        self._training: Any = None
+        self._evaluating: Any = None
+
+    def disable(self) -> None:
+        self._enabled = False
+
+    def enable(self) -> None:
+        self._enabled = True
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        left = trainer.estimated_stepping_batches - trainer.global_step
+        self._step = trainer.global_step
+        if self._enabled:
+            total = int(left) if 0 < left < math.inf else None
+            self._training = progress(None, "Training", total, "step")
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        if self._training is None:
+            return
+        step, loss = trainer.global_step, trainer.callback_metrics.get("train/loss")
+        # Reading the loss waits for a GPU.
+        if loss is not None and (loss.is_cpu or step % trainer.log_every_n_steps == 0):
+            notes = f"epoch {trainer.current_epoch + 1}", f"train/loss {float(loss):.4g}"
+            self._training.set_postfix_str(", ".join([*notes, *self._rate("training")]), False)
+        self._training.update(step - self._step)
+        self._step = step
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._training is not None:
+            self._training.close()
+            print(", ".join([f"Trained to step {trainer.global_step}", *self._rate("training")]))
+
+    def on_validation_batch_start(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        self._current_eval_dataloader_idx = dataloader_idx
+        if self._enabled and not batch_idx:
+            self.on_validation_end(trainer, pl_module)
+            stage = "test" if trainer.testing else "predict" if trainer.predicting else "val"
+            batches = getattr(self, f"total_{stage}_batches_current_dataloader")
+            total = batches if math.isfinite(batches) else None
+            self._evaluating = progress(None, f"Embedding set {dataloader_idx + 1}", total, "batch")
+
+    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
+        if self._evaluating is not None:
+            self._evaluating.set_postfix_str("".join(self._rate("evaluation")), False)
+            self._evaluating.update()
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._evaluating is not None:
+            self._evaluating.close()
+
+    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
+    on_test_batch_end = on_predict_batch_end = on_validation_batch_end
+    on_test_end = on_predict_end = on_validation_end
+
+    def _rate(self, stage: str) -> list[str]:
+        rate = self._speed.rate(stage)
+        return [f"{rate:.0f} images/s"] if rate else []
+
+
+def keep_freed_memory() -> None:
+    """Reuse large blocks. Mapping each batch's tensors anew can double a CPU step."""
+    if _LIBC:
+        _LIBC.mallopt(_MMAP_MAX, 0)
+        _LIBC.mallopt(_TRIM_THRESHOLD, (1 << 31) - 1)
+
+
+class TrimMemory(Callback):
+    """Gives freed pages back now and then.
+
+    Small allocations split the blocks that are kept, and the holes would otherwise grow to several
+    times what a step needs.
+    """
+
+    def __init__(self) -> None:
+        self._last = time.monotonic()
+
+    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        if _LIBC and time.monotonic() - self._last > _SECONDS:
+            _LIBC.malloc_trim(0)
+            self._last = time.monotonic()
+
+    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = on_train_batch_end

@@ -1,0 +1,361 @@
+"""All that differs between a face, a palm and an edge run. The model's class decides which."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from lightning import Callback, LightningModule
+from lightning.pytorch.utilities import rank_zero_warn
+
+from bioveil import callbacks, files
+from bioveil.components import instantiate
+from bioveil.datamodules import BSDSDataModule, PalmDataModule
+from bioveil.datamodules.roots import data_root
+from bioveil.errors import BioveilError
+from bioveil.federated import AdaptPFL, Algorithm
+from bioveil.federated.client import Settings
+from bioveil.federated.server import check_rule
+from bioveil.foreign import model_file
+from bioveil.lightning_modules import AdaptedRecognizer, EdgeDetector, FaceRecognizer, Federation
+from bioveil.metrics.protocols import UNCHECKED
+from bioveil.recognizers import Pretrained, Recognizer, Untrained
+from bioveil.recognizers.loader import load_recognizer as describe_model
+from bioveil.runs.identity import Config
+from bioveil.runs.options import Options, class_of, config_names
+from bioveil.runs.run import Run, Sets
+
+if TYPE_CHECKING:
+    from bioveil.runs.spec import RunSpec
+
+_ONE_KIND = "Give -c a scale and a row of one kind: face/…, palm/… or edges/…."
+
+
+class Task:
+    """A kind of run. `options` are the model's `init_args`, and `data` is a DataModule.
+
+    Attributes:
+        kind: The folder of its packaged configs.
+        scorers: Callbacks that are options of the command, as name: (type, default).
+        links: Options that are copied to the model.
+        evaluation: The callback that scores.
+        unprotected: The row that judges an audit's reconstructions.
+        trains: Otherwise `fit` only evaluates.
+    """
+
+    kind: ClassVar[str]
+    model: ClassVar[type[LightningModule]]
+    scorers: ClassVar[dict[str, tuple[Any, Any]]] = {}
+    links: ClassVar[dict[str, str]] = {}
+    evaluation: ClassVar[type[Callback]]
+    unprotected: ClassVar[str]
+    trains = True
+
+    def method(self, options: Config) -> str:
+        """The row that the model is, or the name of a user's method."""
+        return self.kind
+
+    def identify(self, options: Config) -> Config:
+        """The options that follow from the others, such as the fingerprint of a named file."""
+        return {}
+
+    def check_options(self, command: str, config: Config) -> None:
+        """Refuse what the model would, without building it."""
+        model = class_of(config["model"])
+        if model and hasattr(model, "check_options"):
+            model.check_options(config["model"].get("init_args", {}))
+        if config["start_from"] and not (model and issubclass(model, FaceRecognizer)):
+            raise BioveilError("--start_from is for face runs.")
+
+    def adapt(self, spec: "RunSpec", data: Any, model: Any) -> None:
+        """Tell the data what it must know of the model, which is None while a run is planned."""
+
+    def check_data(self, spec: "RunSpec", data: Any, scorers: Mapping[str, Any]) -> None:
+        """Refuse data that does not suit the command."""
+
+    def stages(self, spec: "RunSpec", data: Any) -> list[str]:
+        """What `fit` evaluates."""
+        if spec.evaluate == "val":
+            return ["validate"]
+        return ["validate", "test"] if spec.evaluate else []
+
+    def monitor(self, spec: "RunSpec", data: Any) -> tuple[str, str] | None:
+        """The validation rate that chooses the checkpoint, and whether `min` or `max` wins."""
+        return None
+
+    def describe(self, data: Any) -> dict[str, Any]:
+        """What a run records of its training data."""
+        return dict(data.describe())
+
+    def sets(self, data: Any, stage: str) -> Sets:
+        """The facts that a stage will record of each set that it scores."""
+        return {dataset.name: dataset.facts() for dataset in data.evaluation_sets(stage)}
+
+    def protocols(self, data: Any) -> dict[str, dict[str, int]]:
+        """Each benchmark's pair lists, with their non-mated counts."""
+        return {}
+
+    def most_ranks(self, spec: "RunSpec") -> int | None:
+        """How many it can keep busy, if that has a limit."""
+        return None
+
+    def unused_options(self, spec: "RunSpec") -> set[str]:
+        """Those that name pretrained weights which this run never loads."""
+        return set()
+
+    def prerequisite(self, spec: "RunSpec") -> Options | None:
+        """A run that must finish before this one can start."""
+        return None
+
+    def start(self, spec: "RunSpec", model: Any, data: Any) -> None:
+        """Give a new run its first weights."""
+
+
+class FaceTask(Task):
+    kind = "face"
+    model: ClassVar[Any] = FaceRecognizer
+    scorers: ClassVar = {
+        "verification": (
+            callbacks.Verification | None,
+            {"class_path": "bioveil.callbacks.Verification"},
+        ),
+        "identification": (
+            callbacks.Identification | None,
+            {
+                "class_path": "bioveil.callbacks.Identification",
+                "init_args": {"protection": {"class_path": "bioveil.protection.PolyProtect"}},
+            },
+        ),
+        "groups": (callbacks.Groups | None, None),
+        "matching": (callbacks.SecureMatching | None, None),
+        "umap": (callbacks.Umap | None, None),
+        "retrieval": (callbacks.Retrieval | None, None),
+        "channels": (callbacks.Channels | None, None),
+    }
+    links: ClassVar[dict[str, str]] = {"data.init_args.image_size": "image_size"}
+    evaluation = callbacks.Evaluation
+    unprotected = "face/arcface"
+
+    def method(self, options: Config) -> str:
+        part = options.get("protection") or options.get("encoder", "")
+        named = class_of(part) if isinstance(part, dict) or "." in part else None
+        if named is None:
+            return str(part)
+        built_in = named.__module__.startswith("bioveil.")
+        return getattr(named, "row", named.__name__) if built_in else named.__name__
+
+    def check_data(self, spec: "RunSpec", data: Any, scorers: Mapping[str, Any]) -> None:
+        if isinstance(data, PalmDataModule | BSDSDataModule):
+            raise BioveilError(f"A face model cannot use {type(data).__name__}. {_ONE_KIND}")
+        stages = self.stages(spec, data) if spec.command == "fit" else []
+        for dataset in (dataset for stage in stages for dataset in data.evaluation_sets(stage)):
+            for note, names in dataset.notes.items():
+                rank_zero_warn(f"{dataset.name}: {len(names)} names {note}: {', '.join(names[:5])}")
+        if "test" not in (spec.command, *stages):
+            return
+        groups = scorers["groups"]
+        if groups:
+            groups.check(data.evaluation_sets("test"))
+            if groups.threshold == "val" and not (self.trains or data.train):
+                raise BioveilError("--groups.threshold val needs other people: give --calibrate.")
+        elif getattr(data, "groups", None):
+            raise BioveilError("--data.groups gives no rates without --groups.threshold. Add it.")
+
+    def stages(self, spec: "RunSpec", data: Any) -> list[str]:
+        stages = super().stages(spec, data)
+        return [stage for stage in stages if stage != "test" or data.benchmarks]
+
+    def monitor(self, spec: "RunSpec", data: Any) -> tuple[str, str] | None:
+        return ("val/eer", "min") if spec.config["verification"] else None
+
+    def protocols(self, data: Any) -> dict[str, dict[str, int]]:
+        return {
+            dataset.name: {name: int((~pairs.mated).sum()) for name, pairs in dataset.pairs.items()}
+            for dataset in data.evaluation_sets("test")
+        }
+
+    def start(self, spec: "RunSpec", model: Any, data: Any) -> None:
+        if not spec.config["start_from"]:
+            return
+        source = Run(Path(spec.config["start_from"]).expanduser())
+        saved = files.read_checkpoint(source.chosen_checkpoint(), "--start_from")
+        # The new run would not know whom the weights have seen, and could test on them.
+        if not source.trained_on(data.describe()):
+            raise BioveilError(
+                f"--start_from {source.path} was trained on other data than this run's."
+            )
+        model.take_weights(saved)
+
+
+class AdaptedTask(FaceTask):
+    model = AdaptedRecognizer
+
+    def identify(self, options: Config) -> Config:
+        if options["fingerprint"]:
+            return {}
+        if not options["teacher"]:
+            raise BioveilError("The adapted scale needs a pretrained model: give --model.teacher.")
+        teacher = describe_model(options["teacher"])
+        name = options["teacher_name"] or teacher.name
+        return {"fingerprint": teacher.fingerprint, "teacher_name": name}
+
+    def adapt(self, spec: "RunSpec", data: Any, model: Any) -> None:
+        if model is None:
+            return
+        if Path(model_file.split(model.hparams["teacher"])[0]).is_file():
+            model.need_teacher()  # which refuses another than the run's
+        data.caveats = model.caveats
+
+    def start(self, spec: "RunSpec", model: Any, data: Any) -> None:
+        model.need_teacher()
+        super().start(spec, model, data)
+
+
+class PretrainedTask(FaceTask):
+    """It validates if the data names a training set to hold people out of."""
+
+    model = Pretrained
+    links: ClassVar[dict[str, str]] = {}
+    trains = False
+
+    def method(self, options: Config) -> str:
+        return str(options["name"])
+
+    def identify(self, options: Config) -> Config:
+        if options["fingerprint"] and options["name"]:
+            return {}
+        recognizer = describe_model(options["source"], options["client"])
+        return {"fingerprint": recognizer.fingerprint, "name": recognizer.name}
+
+    def adapt(self, spec: "RunSpec", data: Any, model: Any) -> None:
+        options = spec.model_options
+        recognizer = model.load() if model else describe_model(options["source"], options["client"])
+        data.image_size = recognizer.size
+        held_out = self.describe(data).get("fingerprint")
+        seen = [*recognizer.seen, *(data.validation_names() if held_out else ())]
+        data.load_state_dict({"fingerprint": held_out, "seen": seen})
+        data.caveats = recognizer.caveats if recognizer.seen else (UNCHECKED, *recognizer.caveats)
+
+    def stages(self, spec: "RunSpec", data: Any) -> list[str]:
+        return [stage for stage in super().stages(spec, data) if stage == "test" or data.train]
+
+    def describe(self, data: Any) -> dict[str, Any]:
+        return super().describe(data) if data.train else {}
+
+
+class PalmTask(Task):
+    kind = "palm"
+    model: ClassVar[Any] = Federation
+    scorers: ClassVar = {
+        "drift": (callbacks.Drift | None, {"class_path": "bioveil.callbacks.Drift"})
+    }
+    links: ClassVar = {"trainer.max_epochs": "rounds"}
+    evaluation = callbacks.PalmEvaluation
+    unprotected = "palm/centralised"
+
+    def algorithm(self, options: Config) -> Algorithm:
+        named = options.get("algorithm")
+        return instantiate("algorithm", named, Algorithm) if named else AdaptPFL()
+
+    def method(self, options: Config) -> str:
+        return self.algorithm(options).name
+
+    def identify(self, options: Config) -> Config:
+        if options.get("projection") != "auto":
+            return {}
+        return {"projection": getattr(class_of(options["algorithm"]), "projection", None)}
+
+    def check_options(self, command: str, config: Config) -> None:
+        super().check_options(command, config)
+        trainer = config["trainer"]
+        options = config["model"].get("init_args", {}) | {"rounds": trainer["max_epochs"]}
+        names = [field.name for field in fields(Settings)]
+        if self.trains and options.keys() >= set(names):
+            check_rule(self.algorithm(options), Settings(**{name: options[name] for name in names}))
+        in_steps = trainer["gradient_clip_val"] or trainer["accumulate_grad_batches"] != 1
+        if command == "fit" and in_steps:
+            raise BioveilError(
+                "The Trainer's step is a whole round, so it cannot clip or accumulate gradients. "
+                "Use --model.clip and --data.batch_size."
+            )
+
+    def check_data(self, spec: "RunSpec", data: Any, scorers: Mapping[str, Any]) -> None:
+        if not isinstance(data, PalmDataModule):
+            raise BioveilError(f"A federation cannot use {type(data).__name__}. {_ONE_KIND}")
+
+    def monitor(self, spec: "RunSpec", data: Any) -> tuple[str, str]:
+        return ("val/eer", "min") if getattr(data, "validation_palms", 0) else ("val/f1", "max")
+
+    def sets(self, data: Any, stage: str) -> Sets:
+        return {"val" if stage == "validate" else data.set_name: {"fingerprint": data.fingerprint}}
+
+    def most_ranks(self, spec: "RunSpec") -> int:
+        alone = not self.trains or self.algorithm(spec.model_options).pooled
+        return 1 if alone else spec.inputs.clients
+
+    def unused_options(self, spec: "RunSpec") -> set[str]:
+        if not self.trains:
+            return {"model.weights", "model.edges"}
+        return set() if self.algorithm(spec.model_options).uses_edges else {"model.edges"}
+
+    def prerequisite(self, spec: "RunSpec") -> Options | None:
+        """HED's pretraining, if the model names an `edges/…` config."""
+        source = spec.model_options.get("edges")
+        named = source in config_names() and source.startswith("edges/")
+        if not named or "model.edges" in self.unused_options(spec) or Path(source).exists():
+            return None
+        values = {"runs": spec.runs, "trainer.logger": False, "trainer.devices": 1}
+        if source != "edges/demo":
+            values["data.root"] = data_root(spec.config["data"]["init_args"].get("root"))
+        return Options.of(source) | values
+
+    def start(self, spec: "RunSpec", model: Any, data: Any) -> None:
+        model.initialise(data.num_classes, spec.prerequisite and spec.prerequisite.folder)
+
+
+class UntrainedTask(PalmTask):
+    model = Untrained
+    trains = False
+
+    def method(self, options: Config) -> str:
+        return str(instantiate("source", options["source"], Recognizer).name.lower())
+
+
+class EdgeTask(Task):
+    kind = "edges"
+    model = EdgeDetector
+    evaluation = callbacks.EdgeEvaluation
+
+    def check_data(self, spec: "RunSpec", data: Any, scorers: Mapping[str, Any]) -> None:
+        if not isinstance(data, BSDSDataModule):
+            raise BioveilError(f"An edge detector cannot use {type(data).__name__}. {_ONE_KIND}")
+        if spec.command in ("test", "predict"):
+            raise BioveilError("An edge detector has validation images only: use `validate`.")
+
+    def stages(self, spec: "RunSpec", data: Any) -> list[str]:
+        return super().stages(spec, data)[:1]
+
+    def monitor(self, spec: "RunSpec", data: Any) -> tuple[str, str]:
+        return "val/ods", "max"
+
+    def sets(self, data: Any, stage: str) -> Sets:
+        return {"val": {"fingerprint": data.describe()["fingerprint"]}}
+
+
+KINDS: dict[str, Task] = {task.kind: task for task in (FaceTask(), PalmTask(), EdgeTask())}
+
+
+def task_of(models: Sequence[type]) -> Task:
+    """The task of the last of the models that a run's configs name. An unknown one is for faces."""
+    known = PretrainedTask(), AdaptedTask(), UntrainedTask(), *KINDS.values()
+    tasks = [next((t for t in known if issubclass(m, t.model)), KINDS["face"]) for m in models]
+    if len({task.kind for task in tasks}) > 1:
+        raise BioveilError(f"The configs are for different models. {_ONE_KIND}")
+    if any(isinstance(task, AdaptedTask) for task in tasks):
+        for model, task in zip(models, tasks, strict=True):
+            # A row's config may name the plain class, if the scale's comes after it.
+            if type(task) is FaceTask and (model is not FaceRecognizer or model is models[-1]):
+                raise BioveilError(
+                    f"At the adapted scale, {model.__name__} must subclass AdaptedRecognizer."
+                )
+    return tasks[-1] if tasks else KINDS["face"]
