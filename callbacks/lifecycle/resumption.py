@@ -1,1 +1,2 @@
 # FORWARD
+from bioveil.callbacks.lifecycle.checkpoints import NamedCheckpoint, SafeCheckpointIO, SeedEachEpoch, reseed  # noqa

@@ -79,7 +79,7 @@ def evaluate(
 
 
 def _evaluated_on(data: str | None, names: list[str], asked: Options) -> dict[str, Any]:
-    """The data's options. Without `names`: each usual benchmark in `data`, or else `data` itself."""
+    """The data's options. Without `names`, the usual benchmarks in `data`, or else itself."""
     root, present = data_root(data).absolute(), dict[str, str]()
     for name in names or known_sets.VERIFICATION:
         located = known_sets.locate(root, name)

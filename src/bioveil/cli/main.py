@@ -49,16 +49,6 @@ _RUN_OPTIONS = """\
   --data.help bioveil.datamodules.FaceDataModule           (PalmDataModule, BSDSDataModule)
                      explain that class's options
 """
-_WITH_LIGHTNING = (
-    *_RUN_COMMANDS,
-    "demo",
-    "evaluate",
-    "reproduce",
-    "sweep",
-    "compare",
-    "audit",
-    "estimate",
-)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -73,7 +63,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             parser.error(f"unrecognized arguments: {' '.join(rest)}")
         options.rest, options.typed = rest, arguments
     # Lightning's hardware roll call and tips. It sets its own level as it is imported.
-    logging.disable(logging.INFO if options.command in _WITH_LIGHTNING else logging.NOTSET)
+    logging.disable(logging.INFO)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
