@@ -5,7 +5,7 @@ no doubt about, or that the folders in the paths confirm. Any other list is refu
 """
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
@@ -31,7 +31,7 @@ _LOOSE_HEADINGS = "id", "class", "name"  # or a row's number, a school class and
 _ATTRIBUTE = (
     r"\w*(gender|sex|age|race|ethnicity|pose|date|time|timestamp|notes?|comments?|score|quality|url"
     r"|size|width|height|box|split|fold|group|department|team|client|device|site|session|camera"
-    r"|video|track|template|media|frame|index)(id)?|[xywh]\d?"
+    r"|video|track|template|media|frame|index|caption|description)(id)?|[xywh]\d?"
 )
 _SIDE = re.compile(r"(?<![a-z])(?:left|right|l|r|palmar|dorsal)(?:hand)?(?![a-z])")
 _PUNCTUATION = re.compile(r"(?<!\d)[\W_]|[\W_](?!\d)")  # but not between digits
@@ -201,6 +201,7 @@ class _Candidate:
         if label.numbers_rows:
             return 1 < self.count < label.count
         is_of_images = self.count > 0.75 * len(self.files) >= 1.5 * label.count
+        is_of_images = is_of_images and any(map(is_code, self.keys))
         return self.splits(label) and self.links(label.keys) < 1.5 * self.count and not is_of_images
 
 
@@ -222,19 +223,25 @@ def _by_header(table: Table, header: Row, others: list[_Candidate]) -> list[int]
     unknown = [c for c in single if c not in named and not re.fullmatch(_ATTRIBUTE, c.heading)]
     if parts:
         named.append(_Candidate(table, header, files, parts))
-    if not named:
-        if len(others) == len(unknown) == 1:
-            return _unless_folders_differ(table, others[0])
+    if not named and len(others) == len(unknown) == 1:
+        return _unless_folders_differ(table, others[0])
+    label = next(iter(named), None) or next(filter(_Candidate.is_confirmed, unknown), None)
+    if label is None:
         raise _refusal(table, "no heading says which column is the label", others)
-    label = named[0]
+    confirmed = bool(named) and label.heading != "class" and label.is_confirmed()
     rivals = [other for other in named if other.splits(label) or label.splits(other)]
-    if label.heading == "label" or (label.heading != "class" and label.is_confirmed()):
+    if confirmed or label.heading == "label":
         rivals = [c for c in rivals if c.count > label.count]
         rivals = [c for c in rivals if not (c.heading == "id" and c.numbers_rows)]
-    elif label.heading in _LOOSE_HEADINGS or label.columns == parts:
-        rivals += [other for other in unknown if other.could_replace(label)]
+    # Under a clear heading, only a column that parts a few namesakes is a rival.
+    clear = named and label.heading not in _LOOSE_HEADINGS
+    for other in [] if confirmed else unknown:
+        if other.could_replace(label) and (not clear or 1 < other.count / label.count < 1.5):
+            rivals.append(other)
     if rivals:
         raise _refusal(table, "two columns could be the label", [label, *dict.fromkeys(rivals)])
+    if label.heading == "id" and label.numbers_rows:
+        return _unless_folders_differ(table, label)
     return label.columns
 
 
@@ -298,15 +305,20 @@ def _check_labels(table: Table, label: _Candidate, others: list[_Candidate]) -> 
 
 def _check_choice(table: Table, label: _Candidate, others: list[_Candidate], palms: bool) -> None:
     """Refuse labels that a slip has parted, and palm labels that are people."""
-    bare: dict[str, str] = {}
-    for key in dict.fromkeys(label.keys):
-        twin = bare.setdefault(_PUNCTUATION.sub("", key), key)
-        if twin != key and not label.is_confirmed():
-            raise _refusal(
-                table, f"{twin!r} and {key!r} may be one label. Spell them alike", others
-            )
-        if twin != key:
-            break
+    sizes, carried = Counter(label.keys), carried_names(label.files, label.keys)
+    spellings, in_folder = defaultdict(set), defaultdict(set)
+    for folder, key in set(zip(_folders(label.files), label.keys, strict=True)):
+        if key not in carried:
+            spellings[_PUNCTUATION.sub("", key)].add(key)
+            in_folder[folder].add(key)
+    twins = [keys for keys in spellings.values() if len(keys) > 1]
+    # Where the paths bear the other labels out, a lone label in someone's folder is a slip too.
+    for keys in in_folder.values() if carried else []:
+        if len(keys) == 2 and sum(sizes[key] == 1 for key in keys) == 1:
+            twins.append(keys)
+    if twins:
+        shown = " and ".join(map(repr, min(map(sorted, twins))))
+        raise _refusal(table, f"{shown} may be one label. Spell them alike", others)
     for other in others if palms else []:
         sides = ["".join(word[0] for word in _SIDE.findall(key)) for key in other.keys]
         if all(sides) and label.links(sides) > label.count:

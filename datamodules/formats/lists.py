@@ -23,10 +23,11 @@ _SEPARATORS = "\t", ";", ",", "|", "path ", " "
 _ENDINGS = "|".join(map(re.escape, SUFFIXES))
 _FIRST_PATH = re.compile(rf'^ *((?:(?! /| \w:)[^"\n])+?(?:{_ENDINGS}))(?= +\S)', re.IGNORECASE)
 _NAME_PART = "(first|given|middle|last|sur|family|fore)names?"
+_ERROR = r"\#(N/A|NV|[A-Z/0]+[!?])"  # a spreadsheet's, which starts no comment
 _DAMAGE = re.compile(
-    r"""\#(N/A|NV|[A-Z/0]+[!?]|\#+) | nan|NaN|NA|<NA>|None|NULL|null | (?i:n/a|unknown) | -1?(\.0)?
-    | \d([.,]\d{1,14})?E\+\d\d | \d\.\d{1,14}e\+[1-9]\d   # a long number, rounded
-    | \d\d?-[A-Z][a-z]{2}                                 # taken for a date
+    rf"""{_ERROR} | \#{{4,}} | nan|NaN|NA|<NA>|None|NULL|null | (?i:n/a|unknown) | -1?(\.0)?
+    | \d([.,]\d{{1,14}})?E\+\d\d | \d\.\d{{1,14}}e\+[1-9]\d   # a long number, rounded
+    | \d\d?-[A-Z][a-z]{{2}}                               # taken for a date
     | [?\s]+ | .*\ufffd.*                                 # letters that the encoding lacked
     """,
     re.VERBOSE,
@@ -132,7 +133,8 @@ def read_table(
         inner_lines = "".join(fields).split("\n")[1:]
         if any(score(line.split(table.separator)) > 1 for line in inner_lines):
             raise row.error("a quotation mark is not closed, and takes in the next lines")
-        if fields[0].startswith("#") and not (is_data and is_data(fields)):
+        hashed = fields[0].startswith("#") and not re.fullmatch(_ERROR, fields[0])
+        if hashed and not (is_data and is_data(fields)):
             table.comments.append(row)
         elif not table.rows and not score(fields):
             table.above.append(row)

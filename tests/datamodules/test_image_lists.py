@@ -32,10 +32,10 @@ LAYOUTS = {
     "note": (["Path", "Label", "note"], lambda i, path, n, name: [path, name, "seen\ntwice"]),
     "blank site": (["path", "id", "site"], lambda i, path, n, name: [path, n, "north" * (i % 2)]),
     "reordered": (["sex", "Name", "File name"], lambda i, path, n, name: ["mf"[n % 2], name, path]),
+    "unknown header": (["picture", "sex", "who"], lambda i, p, n, name: [p, "mf"[n % 2], name]),
     "other words": (["picture", "who"], lambda i, path, n, name: [path, name]),
 }
 AMBIGUOUS = {
-    "unknown header": (["picture", "sex", "who"], lambda i, p, n, name: [p, "mf"[n % 2], name]),
     "no identity": (["picture", "sex"], lambda i, path, n, name: [path, "mf"[n % 2]]),
     "surname": (None, lambda i, path, n, name: [path, ["Green", "Brown"][n % 2], name]),
     "one first word": (None, lambda i, path, n, name: [path, "Old", name]),
@@ -240,6 +240,7 @@ def test_plain_columns_give_the_people(header, line):
         ("photo,student_id,class", "{file},{who},{room}", 1, "{room}", "Student ID"),
         ("photo,name,nachname", "{file},{first},{last}", 2, "all", "name+nachname"),
         ("photo,name,badge", "{file},{first},B{who}", 1, "all", "badge"),
+        ("photo,person,badge", "{file},{first},B{who}", 2, "all", "badge"),
         ("id,file,wer", "{n},{file},w{who}", 2, "all", "wer"),
         ("id,file,subject_id", "{n},{file},{who}", 2, "all", "other|subject_id"),
         ("file,label,person", "{file},{room},{who}", 2, "all", "person"),
@@ -271,6 +272,14 @@ def test_a_lost_value_is_no_label(lost, line):
     path.write_text(path.read_text().replace("3", lost))
     with pytest.raises(BioveilError, match=r"line [78]"):
         read_entries(path)
+
+
+def test_a_lone_label_in_another_persons_folder_is_a_slip():
+    path = staff("file,label", "{file},{first} {last}", shots=3, folder="p{who}")
+    path.write_text(path.read_text().replace("Cy Poe", "Cy Peo", 1))
+    with pytest.raises(BioveilError, match="'cy peo' and 'cy poe' may be one label"):
+        read_entries(path)
+    assert count(path, label_column="label") == 6
 
 
 def test_a_palm_is_one_hand():

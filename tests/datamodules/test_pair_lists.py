@@ -166,6 +166,7 @@ def test_a_lists_own_folds_are_kept(root):
         (by_path(words=(1, 0)), "should show two people"),
         ("a,b,different\n" + by_path("{a},{b},{same}"), "its 1 may mean two people"),
         (by_path() + "Ash/Ash_0001.png 1\n", "line 21"),
+        (by_path("{same} {a} {b}").replace("\n0", "\n#REF!", 2), "two paths and a label"),
         ("11\n" + BY_NAME, "promises 22"),
         (BY_NAME.partition("\n")[2], "10 even folds"),
     ],
