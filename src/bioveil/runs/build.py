@@ -13,6 +13,7 @@ from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
 from lightning.pytorch.callbacks import ProgressBar
 
+from bioveil.callbacks import Evaluation
 from bioveil.callbacks.lifecycle.checkpoints import (
     NamedCheckpoint,
     Preemption,
@@ -52,16 +53,12 @@ class Built:
     datamodule: Any
     trainer: Trainer
     scorers: dict[str, Any]
-    evaluation: Any
+    evaluation: Evaluation
     speed: Speed
 
     @property
     def run(self) -> Run:
         return Run(self.spec.folder)
-
-    @property
-    def callbacks(self) -> list[Callback]:
-        return list(self.trainer.callbacks)  # type: ignore[attr-defined]
 
 
 def build(spec: RunSpec, on_cpu: bool = False, adapt: bool = True) -> Built:

@@ -6,10 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
+from bioveil.callbacks.scoring.recording import restore
 from bioveil.errors import BioveilError
 from bioveil.metrics import EvaluationSet
 from bioveil.results.embeddings import read_scored
-from bioveil.runs import identity, interim
+from bioveil.results.records import Outputs
+from bioveil.runs import identity
 from bioveil.runs.build import Built, build
 from bioveil.runs.options import Options
 from bioveil.runs.run import Run
@@ -19,8 +21,6 @@ from bioveil.runs.training import recording
 
 def run(options: Options) -> Run:
     """Returns the folder of the new rates. The run's own stay as they are."""
-    from bioveil.experiments import scores
-
     names = [name.strip() for name in (options.get("set") or "val").split(",")]
     spec = resolve(options.without("set"))
     source = Run(spec.folder)
@@ -34,8 +34,7 @@ def run(options: Options) -> Run:
         raise BioveilError("`rescore` reads a run's embeddings, and no --ckpt_path. Use `test`.")
 
     built, checkpoint = build(spec, on_cpu=True, adapt=False), source.checkpoint()
-    cli = interim.as_cli(built)
-    step, weights = scores.restore(cli, checkpoint)
+    step = restore(built.model, built.datamodule, checkpoint)
     saved = {name: _read(built, name, entry) for name, entry in entries.items()}
     if built.scorers["groups"] and names != ["val"]:
         built.scorers["groups"].check([dataset for dataset, _ in saved.values()])
@@ -44,10 +43,8 @@ def run(options: Options) -> Run:
         for name, (dataset, embeddings) in saved.items():
             facts = {key: entries[name][key] for key in ("checkpoint", "pairs")}
             restored = checkpoint is not None and step == facts["checkpoint"]["step"]
-            one = scores.Saved(
-                dataset, embeddings, facts, source.path, weights if restored else None
-            )
-            scores.score(cli, one, target)
+            scored = dataset, embeddings, facts, Outputs(target.path)
+            built.evaluation.rescore(built.trainer, built.model, *scored, restored=restored)
         target.note(finished=True)
     return target
 

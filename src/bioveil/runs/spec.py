@@ -8,12 +8,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, Literal
 
 import numpy as np
 import torch
-from lightning import Callback
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from bioveil import files
@@ -132,22 +130,20 @@ class RunSpec:
         with _seeded_apart(self.seed):
             return self.parsed.objects(with_model=False)
 
-    def evaluation(self) -> Callback:
+    def evaluation(self) -> Evaluation:
         """A new callback that scores this run, and records the user's scorers beside its rates."""
-        evaluation = self.task.evaluation()
-        if isinstance(evaluation, Evaluation):
-            scorers = identity.own_scorers(self.config)
-            if scorers:
-                evaluation.settings["own scorers"] = identity.short_hash(scorers)
-            if self.scoring_code:
-                evaluation.settings["own code"] = self.scoring_code
+        evaluation, scorers = self.task.evaluation(), identity.own_scorers(self.config)
+        if scorers:
+            evaluation.settings["own scorers"] = identity.short_hash(scorers)
+        if self.scoring_code:
+            evaluation.settings["own code"] = self.scoring_code
         return evaluation
 
     def settings(self, name: str) -> dict[str, Any]:
         """Those of the scorers of a set, as metrics.json has them."""
         scorers = [self._objects[option] for option in self.task.scorers]
         given = as_list(self._objects["trainer"]["callbacks"])
-        return settings_of(SimpleNamespace(callbacks=[*given, self.evaluation(), *scorers]), name)
+        return settings_of([*given, self.evaluation(), *scorers], name)
 
     def with_settings(self, sets: Sets) -> Sets:
         return {name: facts | {"settings": self.settings(name)} for name, facts in sets.items()}
@@ -192,11 +188,10 @@ def resolve(
     options = _with_its_run(command, options)
     parsed = parse(command, options)
     task, config, given = parsed.task, parsed.saved, parsed.config
-    model = config["model"].get("init_args", {})
     with _seeded_apart(config["seed_everything"]), blaming_the_options():
         task.check_options(command, config)
-        model.update(task.identify(model))
-        method = task.method(model)
+        config["model"].get("init_args", {}).update(task.identify(config))
+        method = task.method(config)
     subclass = evidence.own_classes(config["model"]["class_path"], "class_path")
     parts = [subclass[0].rpartition(".")[2], method] if subclass and task.trains else [method]
     name = re.sub(r"[^\w-]", "-", "-".join(filter(None, parts)))
@@ -238,10 +233,15 @@ def survey(spec: RunSpec, data: Any, scorers: Mapping[str, Any]) -> Inputs:
     sets: Sets = {}
     protocols = {}
     for stage in task.stages(spec, data):
-        sets |= task.sets(data, stage)
+        sets |= facts_of(data, stage)
         if stage == "test":
             protocols = task.protocols(data)
     return Inputs(task.describe(data), sets, protocols, len(getattr(data, "client_names", ())))
+
+
+def facts_of(data: Any, stage: str) -> Sets:
+    """What a stage will record of each set that it scores."""
+    return {dataset.name: dataset.facts() for dataset in data.evaluation_sets(stage)}
 
 
 def _with_its_run(command: str, options: Options) -> Options:

@@ -1,11 +1,11 @@
 """All that differs between a face, a palm and an edge run. The model's class decides which."""
 
+import inspect
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from lightning import Callback, LightningModule
+from lightning import LightningModule
 from lightning.pytorch.utilities import rank_zero_warn
 
 from bioveil import callbacks, files
@@ -13,17 +13,16 @@ from bioveil.components import instantiate
 from bioveil.datamodules import BSDSDataModule, PalmDataModule
 from bioveil.datamodules.roots import data_root
 from bioveil.errors import BioveilError
-from bioveil.federated import AdaptPFL, Algorithm
-from bioveil.federated.client import Settings
-from bioveil.federated.server import check_rule
+from bioveil.federated import Algorithm
 from bioveil.foreign import model_file
-from bioveil.lightning_modules import AdaptedRecognizer, EdgeDetector, FaceRecognizer, Federation
+from bioveil.lightning_modules import AdaptedRecognizer, EdgeDetector, FaceRecognizer
+from bioveil.lightning_modules.palm import PalmModel
 from bioveil.metrics.protocols import UNCHECKED
 from bioveil.recognizers import Pretrained, Recognizer, Untrained
 from bioveil.recognizers.loader import load_recognizer as describe_model
 from bioveil.runs.identity import Config
 from bioveil.runs.options import Options, class_of, config_names
-from bioveil.runs.run import Run, Sets
+from bioveil.runs.run import Run
 
 if TYPE_CHECKING:
     from bioveil.runs.spec import RunSpec
@@ -32,7 +31,7 @@ _ONE_KIND = "Give -c a scale and a row of one kind: face/…, palm/… or edges/
 
 
 class Task:
-    """A kind of run. `options` are the model's `init_args`, and `data` is a DataModule.
+    """A kind of run. `data` is a DataModule throughout.
 
     Attributes:
         kind: The folder of its packaged configs.
@@ -47,24 +46,24 @@ class Task:
     model: ClassVar[type[LightningModule]]
     scorers: ClassVar[dict[str, tuple[Any, Any]]] = {}
     links: ClassVar[dict[str, str]] = {}
-    evaluation: ClassVar[type[Callback]]
+    evaluation: ClassVar[type[callbacks.Evaluation]]
     unprotected: ClassVar[str]
     trains = True
 
-    def method(self, options: Config) -> str:
+    def method(self, config: Config) -> str:
         """The row that the model is, or the name of a user's method."""
         return self.kind
 
-    def identify(self, options: Config) -> Config:
-        """The options that follow from the others, such as the fingerprint of a named file."""
+    def identify(self, config: Config) -> Config:
+        """The model's options that follow from the others, such as a named file's fingerprint."""
         return {}
 
     def check_options(self, command: str, config: Config) -> None:
         """Refuse what the model would, without building it."""
-        model = class_of(config["model"])
-        if model and hasattr(model, "check_options"):
-            model.check_options(config["model"].get("init_args", {}))
-        if config["start_from"] and not (model and issubclass(model, FaceRecognizer)):
+        model = _model(config)
+        if self.trains and hasattr(model, "check_options"):
+            model.check_options(_all_options(config))
+        if config["start_from"] and not issubclass(model, FaceRecognizer):
             raise BioveilError("--start_from is for face runs.")
 
     def adapt(self, spec: "RunSpec", data: Any, model: Any) -> None:
@@ -86,10 +85,6 @@ class Task:
     def describe(self, data: Any) -> dict[str, Any]:
         """What a run records of its training data."""
         return dict(data.describe())
-
-    def sets(self, data: Any, stage: str) -> Sets:
-        """The facts that a stage will record of each set that it scores."""
-        return {dataset.name: dataset.facts() for dataset in data.evaluation_sets(stage)}
 
     def protocols(self, data: Any) -> dict[str, dict[str, int]]:
         """Each benchmark's pair lists, with their non-mated counts."""
@@ -136,7 +131,8 @@ class FaceTask(Task):
     evaluation = callbacks.Evaluation
     unprotected = "face/arcface"
 
-    def method(self, options: Config) -> str:
+    def method(self, config: Config) -> str:
+        options = _options(config)
         part = options.get("protection") or options.get("encoder", "")
         named = class_of(part) if isinstance(part, dict) or "." in part else None
         if named is None:
@@ -190,7 +186,8 @@ class FaceTask(Task):
 class AdaptedTask(FaceTask):
     model = AdaptedRecognizer
 
-    def identify(self, options: Config) -> Config:
+    def identify(self, config: Config) -> Config:
+        options = _all_options(config)
         if options["fingerprint"]:
             return {}
         if not options["teacher"]:
@@ -218,10 +215,11 @@ class PretrainedTask(FaceTask):
     links: ClassVar[dict[str, str]] = {}
     trains = False
 
-    def method(self, options: Config) -> str:
-        return str(options["name"])
+    def method(self, config: Config) -> str:
+        return str(_options(config)["name"])
 
-    def identify(self, options: Config) -> Config:
+    def identify(self, config: Config) -> Config:
+        options = _all_options(config)
         if options["fingerprint"] and options["name"]:
             return {}
         recognizer = describe_model(options["source"], options["client"])
@@ -245,7 +243,7 @@ class PretrainedTask(FaceTask):
 
 class PalmTask(Task):
     kind = "palm"
-    model: ClassVar[Any] = Federation
+    model: ClassVar[Any] = PalmModel
     scorers: ClassVar = {
         "drift": (callbacks.Drift | None, {"class_path": "bioveil.callbacks.Drift"})
     }
@@ -253,25 +251,22 @@ class PalmTask(Task):
     evaluation = callbacks.PalmEvaluation
     unprotected = "palm/centralised"
 
-    def algorithm(self, options: Config) -> Algorithm:
-        named = options.get("algorithm")
-        return instantiate("algorithm", named, Algorithm) if named else AdaptPFL()
+    def algorithm(self, config: Config) -> Algorithm:
+        return _model(config).algorithm_of(_all_options(config))  # type: ignore[no-any-return]
 
-    def method(self, options: Config) -> str:
-        return self.algorithm(options).name
+    def method(self, config: Config) -> str:
+        # A subclass that fixes the algorithm itself goes by its own name.
+        fixed = "algorithm" in _all_options(config).keys() - _options(config).keys()
+        return "" if fixed else self.algorithm(config).name
 
-    def identify(self, options: Config) -> Config:
-        if options.get("projection") != "auto":
+    def identify(self, config: Config) -> Config:
+        if _options(config).get("projection") != "auto":
             return {}
-        return {"projection": getattr(class_of(options["algorithm"]), "projection", None)}
+        return {"projection": getattr(self.algorithm(config), "projection", None)}
 
     def check_options(self, command: str, config: Config) -> None:
         super().check_options(command, config)
         trainer = config["trainer"]
-        options = config["model"].get("init_args", {}) | {"rounds": trainer["max_epochs"]}
-        names = [field.name for field in fields(Settings)]
-        if self.trains and options.keys() >= set(names):
-            check_rule(self.algorithm(options), Settings(**{name: options[name] for name in names}))
         in_steps = trainer["gradient_clip_val"] or trainer["accumulate_grad_batches"] != 1
         if command == "fit" and in_steps:
             raise BioveilError(
@@ -284,19 +279,16 @@ class PalmTask(Task):
             raise BioveilError(f"A federation cannot use {type(data).__name__}. {_ONE_KIND}")
 
     def monitor(self, spec: "RunSpec", data: Any) -> tuple[str, str]:
-        return ("val/eer", "min") if getattr(data, "validation_palms", 0) else ("val/f1", "max")
-
-    def sets(self, data: Any, stage: str) -> Sets:
-        return {"val" if stage == "validate" else data.set_name: {"fingerprint": data.fingerprint}}
+        return data.protocol.monitor  # type: ignore[no-any-return]
 
     def most_ranks(self, spec: "RunSpec") -> int:
-        alone = not self.trains or self.algorithm(spec.model_options).pooled
+        alone = not self.trains or self.algorithm(spec.config).pooled
         return 1 if alone else spec.inputs.clients
 
     def unused_options(self, spec: "RunSpec") -> set[str]:
         if not self.trains:
             return {"model.weights", "model.edges"}
-        return set() if self.algorithm(spec.model_options).uses_edges else {"model.edges"}
+        return set() if self.algorithm(spec.config).uses_edges else {"model.edges"}
 
     def prerequisite(self, spec: "RunSpec") -> Options | None:
         """HED's pretraining, if the model names an `edges/…` config."""
@@ -317,8 +309,8 @@ class UntrainedTask(PalmTask):
     model = Untrained
     trains = False
 
-    def method(self, options: Config) -> str:
-        return str(instantiate("source", options["source"], Recognizer).name.lower())
+    def method(self, config: Config) -> str:
+        return str(instantiate("source", _all_options(config)["source"], Recognizer).name.lower())
 
 
 class EdgeTask(Task):
@@ -338,9 +330,6 @@ class EdgeTask(Task):
     def monitor(self, spec: "RunSpec", data: Any) -> tuple[str, str]:
         return "val/ods", "max"
 
-    def sets(self, data: Any, stage: str) -> Sets:
-        return {"val": {"fingerprint": data.describe()["fingerprint"]}}
-
 
 KINDS: dict[str, Task] = {task.kind: task for task in (FaceTask(), PalmTask(), EdgeTask())}
 
@@ -359,3 +348,25 @@ def task_of(models: Sequence[type]) -> Task:
                     f"At the adapted scale, {model.__name__} must subclass AdaptedRecognizer."
                 )
     return tasks[-1] if tasks else KINDS["face"]
+
+
+def _model(config: Config) -> Any:
+    return class_of(config["model"]) or LightningModule
+
+
+def _options(config: Config) -> Config:
+    return dict(config["model"].get("init_args", {}))
+
+
+def _all_options(config: Config) -> Config:
+    """With those that the command line links to others, and the defaults that a subclass hides."""
+    options = {}
+    for kind in reversed(_model(config).__mro__):
+        if issubclass(kind, LightningModule):
+            options |= {name: p.default for name, p in inspect.signature(kind).parameters.items()}
+    linked = {
+        "rounds": config["trainer"]["max_epochs"],
+        "image_size": config["data"].get("init_args", {}).get("image_size"),
+    }
+    options |= {name: value for name, value in linked.items() if name in options and value}
+    return options | _options(config)

@@ -24,11 +24,10 @@ from bioveil.callbacks.lifecycle.speed import keep_freed_memory
 from bioveil.errors import BioveilError
 from bioveil.reports.run_report import write_report
 from bioveil.results import environment
-from bioveil.runs import interim
 from bioveil.runs.build import Built, build
 from bioveil.runs.options import Options
 from bioveil.runs.run import Run
-from bioveil.runs.spec import RunSpec, resolve, survey
+from bioveil.runs.spec import RunSpec, facts_of, resolve, survey
 
 _CONNECT_SECONDS = 30
 _TAGS = "synthetic", "simulated devices"
@@ -111,6 +110,14 @@ def _score_checkpoint(built: Built) -> None:
     # The ranks must agree on what is left to embed, and one may be writing already.
     if spec.command == "predict" or built.trainer.world_size > 1:
         holders = []
+    elif any(holder.sets() for holder in holders):
+        # A command that changes no scorer can only be meant to look at the images again.
+        names = getattr(data, "benchmarks", None) or [getattr(data, "set_name", "")]
+        wanted = spec.with_settings(
+            {name: {} for name in (["val"] if spec.command == "validate" else names)}
+        )
+        if any(holder.has_entries(wanted) for holder in holders):
+            holders = []
     with preemptible(), recording(built, run, None, checkpoint):
         _evaluate(built, spec.command, checkpoint, holders)
 
@@ -129,7 +136,26 @@ def _require_own(run: Run, checkpoint: Path, own_checkpoint: Path | None) -> Non
 
 def _evaluate(built: Built, stage: str, checkpoint: Path | None, holders: list[Run]) -> None:
     """Embed and score. What `holders` have embedded with this checkpoint is only scored."""
-    interim.evaluate(built, stage, checkpoint, bool(holders))
+    trainer, model, data = built.trainer, built.model, built.datamodule
+    scored = []
+    if holders:
+        paths = [holder.path for holder in holders]
+        scored = built.evaluation.score_saved(trainer, model, data, stage, checkpoint, paths)
+    if scored and set(scored) == set(facts_of(data, stage)):
+        return
+    quiet = {"return_predictions" if stage == "predict" else "verbose": False}
+    with _without_benchmarks(data, scored) if scored else nullcontext():
+        getattr(trainer, stage)(model, datamodule=data, ckpt_path=checkpoint, **quiet)
+
+
+@contextmanager
+def _without_benchmarks(data: Any, names: list[str]) -> Iterator[None]:
+    named = data.benchmarks
+    data.benchmarks = {name: path for name, path in named.items() if name not in names}
+    try:
+        yield
+    finally:
+        data.benchmarks = named
 
 
 def _pretrain_edges(edges: RunSpec) -> None:
