@@ -20,7 +20,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from bioveil.components import class_path
 from bioveil.errors import BioveilError
-from bioveil.lightning_modules import face, palm_networks
+from bioveil.lightning_modules import Federation, face, palm
 from bioveil.runs.identity import Config
 from bioveil.runs.options import (
     NO_CONFIG,
@@ -38,7 +38,7 @@ from bioveil.runs.tasks import Task, task_of
 _OF_A_COMPONENT = re.compile(
     r"model\.(?:init_args\.)?(encoder|backbone|protection|head|source)\.(?:init_args\.)?(?!init_args$)(\w+)$"
 )
-_HEADS = {name: class_path(kind) for name, kind in palm_networks.HEADS.items()} | face.HEADS
+_HEADS = {name: class_path(kind) for name, kind in palm.HEADS.items()} | face.HEADS
 _NOT_SAVED = "out", "runs", "ckpt_path", "evaluate"
 # Lightning's, about things that are meant or that a user cannot change.
 _EXPECTED_WARNINGS = (
@@ -281,7 +281,9 @@ def _keeping_subclasses(paths: list[Path], contents: list[Any]) -> list[Any]:
             earlier = class_of(subclasses.get(keys))
             # A user's row need not know that a scale has a subclass of its own.
             kept = packaged or (earlier and earlier.__module__.startswith("bioveil."))
-            if kept and earlier and issubclass(earlier, named):
+            # A palm scale names Federation, and suits any other palm model too.
+            base = palm.PalmModel if named is Federation and packaged else named
+            if kept and earlier and issubclass(earlier, base):
                 path = subclasses[keys]
                 part = part | {"class_path": path} if isinstance(part, dict) else path
             elif named.__module__.startswith("bioveil.") and keys != ("model",):
