@@ -1,9 +1,43 @@
-"""Training augmentation, batched on the training device."""
+"""The kornia pipeline of a DataModule, which runs on whole batches on the training device."""
+
+from collections import OrderedDict
+from typing import Self
 
 import kornia.augmentation as K
+import torch
+from kornia.core import ImageSequential
 from torch import Tensor, nn
 
 from bioveil.errors import BioveilError
+from bioveil.uploads.base import with_views
+
+
+class Pipeline(ImageSequential):
+    """uint8 (B, 3, H, W) -> a network's input: the `augmentation`, then the `encoder`.
+
+    The encoder is the DCT and LBP of a row. It is the model's own, since a checkpoint must hold it.
+    """
+
+    augmentation: nn.Module
+    encoder: nn.Module
+
+    def __init__(self, augmentation: nn.Module) -> None:
+        super().__init__(OrderedDict(augmentation=augmentation, encoder=nn.Identity()))
+        self.disable_features = True  # or kornia would keep the last batch
+
+    def of(self, model: nn.Module) -> Self:
+        """Take that model's encoder, if it has one."""
+        encoder = getattr(model, "encoder", None)
+        self.encoder = nn.Identity() if encoder is None else encoder
+        return self
+
+    def prepare(self, batch: dict[str, Tensor], training: bool) -> dict[str, Tensor]:
+        """Add the encoded `inputs`, and in training `augmented` or else the encoded `mirrored`."""
+        with torch.no_grad(), torch.autocast(batch["image"].device.type, enabled=False):
+            if not training:
+                return with_views(batch, self.encoder)
+            augmented = self.augmentation(batch["image"])
+            return batch | {"augmented": augmented, "inputs": self.encoder(augmented)}
 
 
 class PalmAugmentation(nn.Module):

@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from bioveil.errors import BioveilError, require_at_least
 from bioveil.foreign import model_file
 from bioveil.foreign.network import ForeignNetwork
-from bioveil.foreign.stem import Stem
 from bioveil.lightning_modules.face import FaceRecognizer
 from bioveil.metrics.protocols import UNCHECKED
 from bioveil.nn.iresnet import NARROW
 from bioveil.nn.optim import with_gradients
+from bioveil.nn.unet import Stem
+from bioveil.tensors import exact
 
 _IMAGES_TO_FIT = 64
 _WARMUP = 0.1  # of each stage
@@ -35,8 +36,8 @@ class AdaptedRecognizer(FaceRecognizer):
         stem_lr: The stem's peak learning rate in it. In the second stage it is a tenth of that.
         lr: The peak learning rate of the teacher's copy.
         margin_weight: Of the head's loss, which alone uses the labels.
-        fingerprint: That of the teacher, which a run records.
-        teacher_name: Likewise.
+        fingerprint: The teacher's fingerprint, which a run records.
+        teacher_name: The teacher's name, which a run records too.
     """
 
     def __init__(
@@ -52,16 +53,22 @@ class AdaptedRecognizer(FaceRecognizer):
     ) -> None:
         options.pop("backbone", None)
         super().__init__(backbone=NARROW, lr=lr, **options)
-        own = {"stem_epochs": stem_epochs, "stem_lr": stem_lr, "margin_weight": margin_weight}
-        require_at_least("--model.", 0, **own)
-        if not teacher:
-            raise BioveilError("The adapted scale needs a pretrained model: give --model.teacher.")
-        stem = Stem(self.encoder.channels, self.hparams["image_size"])
+        stages = {"stem_epochs": stem_epochs, "stem_lr": stem_lr, "margin_weight": margin_weight}
+        AdaptedRecognizer.check_options(stages | {"teacher": teacher})
+        stem = Stem(self.protection.channels, self.hparams["image_size"])
         self.backbone: Any = nn.Sequential(OrderedDict(stem=stem))
         self._teachers: list[ForeignNetwork] = []  # in a list, so that it is no part of the model
         self._distilling = False
         if not fingerprint:  # with one, a checkpoint may be about to bring the teacher
             self._attach(model_file.read(teacher))
+
+    @classmethod
+    def check_options(cls, options: Any) -> None:
+        super().check_options(options)
+        names = "stem_epochs", "stem_lr", "margin_weight"
+        require_at_least("--model.", 0, **{name: options.get(name, 0) for name in names})
+        if not options.get("teacher"):
+            raise BioveilError("The adapted scale needs a pretrained model: give --model.teacher.")
 
     @property
     def caveats(self) -> tuple[str, ...]:
@@ -69,19 +76,19 @@ class AdaptedRecognizer(FaceRecognizer):
         return UNCHECKED, f"adapted from {self.hparams['teacher_name']}"
 
     def training_step(self, batch: dict[str, Tensor], _: int) -> Tensor:
-        faces, labels, protection = batch["augmented"].float(), batch["label"], self._protection()
+        faces, labels = batch["augmented"].float(), batch["label"]
         with self._labelled(labels):
             uploads = self.client_side().send(batch["inputs"], None)
         if self._distilling:
             embeddings = self.backbone(uploads)
             loss = 1 - self._cosines(embeddings, faces).mean()
-            if weight := self.hparams["margin_weight"]:
-                loss = loss + weight * self.head.loss(embeddings, labels)
+            if self.hparams["margin_weight"]:
+                loss = loss + self.hparams["margin_weight"] * self.head.loss(embeddings, labels)
         else:
             error = (self.backbone.stem(uploads) - faces) / 64
             slopes = error.diff(dim=2).abs().mean() + error.diff(dim=3).abs().mean()
             loss = error.abs().mean() + 8 * slopes
-        loss = loss + protection.loss(batch["inputs"], uploads, labels)
+        loss = loss + self.protection.loss(batch["inputs"], uploads, labels)
         self.log("train/loss", loss, prog_bar=loss.is_cpu, batch_size=len(labels))
         return with_gradients(loss, self)
 
@@ -92,26 +99,28 @@ class AdaptedRecognizer(FaceRecognizer):
         return embeddings
 
     def need_teacher(self) -> None:
-        """Before a run starts with no checkpoint."""
+        """Read the teacher's file, unless a checkpoint has brought it."""
         if not self._teachers:
             self._attach(model_file.read(self.hparams["teacher"]))
 
     def on_fit_start(self) -> None:
         super().on_fit_start()
         warnings.filterwarnings("ignore", r"Found \d+ module.s. in eval mode")  # the teacher's copy
-        if not (stem := self.backbone.stem).gain.any():
+        stem = self.backbone.stem
+        if not stem.gain.any():
             images = torch.cat(list(self._data.training_sample(_IMAGES_TO_FIT))).to(self.device)
             stem.fit(self.client_side().upload(images, torch.arange(len(images))))
 
     def configure_optimizers(self) -> Any:
         parts = [self.backbone.stem, self.backbone.body, self.head, self.noise]
         groups = [[] if part is None else list(part.parameters()) for part in parts]
-        own = self._own_groups({parameter for group in groups for parameter in group})
-        return torch.optim.Adam([{"params": group} for group in groups] + own, 0.0, (0.9, 0.99))
+        others = self._other_groups({parameter for group in groups for parameter in group})
+        return torch.optim.Adam([{"params": group} for group in groups] + others, 0.0, (0.9, 0.99))
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         options, trainer = self.hparams, self.trainer
-        if (epochs := trainer.max_epochs or 0) < options["stem_epochs"]:
+        epochs = trainer.max_epochs or 0
+        if epochs < options["stem_epochs"]:
             raise BioveilError("--trainer.max_epochs must be at least --model.stem_epochs.")
         done = self.current_epoch + (batch_idx + 0.5) / trainer.num_training_batches
         self._distilling = second = done > options["stem_epochs"]
@@ -135,7 +144,7 @@ class AdaptedRecognizer(FaceRecognizer):
 
     def _attach(self, blueprint: model_file.Blueprint) -> None:
         teacher = ForeignNetwork(blueprint)
-        if self.hparams["fingerprint"] not in ("", teacher.fingerprint):
+        if self.hparams["fingerprint"] and not teacher.made(self.hparams["fingerprint"]):
             raise BioveilError(
                 f"The teacher {teacher.name} is not the one that this run records. Start from the "
                 "config face/adapted to use another."
@@ -143,10 +152,11 @@ class AdaptedRecognizer(FaceRecognizer):
         self._teachers.append(teacher)
         self.hparams.update(fingerprint=teacher.fingerprint, embedding_size=teacher.length)
         self.hparams["teacher_name"] = self.hparams["teacher_name"] or teacher.name
-        self.backbone.add_module("body", ForeignNetwork(blueprint, trainable=True).to(self.device))
+        student = ForeignNetwork(teacher.blueprint, trainable=True)
+        self.backbone.add_module("body", student.to(self.device))
         self.head.weight = nn.Parameter(0.01 * torch.randn(len(self.head.weight), teacher.length))
 
     def _cosines(self, embeddings: Tensor, *views: Tensor) -> Tensor:
-        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+        with torch.no_grad(), exact(self.device):
             targets = torch.stack([self._teachers[0](view) for view in views]).sum(0)
         return F.cosine_similarity(embeddings.float(), targets)

@@ -27,8 +27,9 @@ class OwnClass(LightningModule):
     def load_from_checkpoint(cls, checkpoint_path: Any, *arguments: Any, **options: Any) -> Self:
         if isinstance(checkpoint_path, str | Path) and set(options) <= _OF_LOADING:
             with suppress(BioveilError):  # which Lightning's own way then explains
-                saved = read_checkpoint(path := Path(checkpoint_path), "", mmap=True)
-                if (kind := recorded_class(saved, path, cls)) is not cls:
+                saved = read_checkpoint(Path(checkpoint_path), "", mmap=True)
+                kind = recorded_class(saved, Path(checkpoint_path), cls)
+                if kind is not cls:
                     return restore(saved, rebuild(kind, saved["hyper_parameters"]))
         return super().load_from_checkpoint(checkpoint_path, *arguments, **options)
 
@@ -36,6 +37,46 @@ class OwnClass(LightningModule):
 def stamp(checkpoint: dict[str, Any], kind: str, module: LightningModule) -> None:
     checkpoint.update(bioveil_format=CHECKPOINT_FORMAT, bioveil_kind=kind)
     checkpoint["bioveil_class"] = class_path(type(module))
+
+
+def store_protection_by_its_parts(model: Any) -> None:
+    """Give a face model's `protection` the keys, in the order, that every checkpoint has for it.
+
+    HFCF's is stored as `encoder` and, after the backbone, `noise`. Any other is stored as
+    `upload_protection`. A gallery's fingerprint covers both the keys and their order.
+    """
+    model.register_state_dict_post_hook(_as_stored)
+    model.register_load_state_dict_pre_hook(_as_held)
+
+
+def _stored_prefixes(model: Any) -> dict[str, str]:
+    if model.hparams["protection"]:
+        return {"protection.": "upload_protection."}
+    return {"protection.encoder.": "encoder.", "protection.noise.": "noise."}
+
+
+def _as_stored(model: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
+    names = [name.removeprefix(prefix) for name in state if name.startswith(prefix)]
+    noise = [name for name in names if name.startswith("protection.noise.")]
+    if noise and not model.hparams["protection"]:
+        names = [name for name in names if name not in noise]
+        head = names.index("head.weight")
+        names[head:head] = noise
+    for name in names:
+        state[prefix + _replaced(name, _stored_prefixes(model))] = state.pop(prefix + name)
+
+
+def _as_held(model: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    prefixes = {prefix + stored: prefix + held for held, stored in _stored_prefixes(model).items()}
+    for name in list(state):
+        state[_replaced(name, prefixes)] = state.pop(name)
+
+
+def _replaced(name: str, prefixes: dict[str, str]) -> str:
+    for old, new in prefixes.items():
+        if name.startswith(old):
+            return new + name.removeprefix(old)
+    return name
 
 
 def kind_of(checkpoint: dict[str, Any]) -> str:
@@ -76,14 +117,16 @@ def check_kind(checkpoint: Any, kind: str, what: object = "This checkpoint") -> 
     if not isinstance(checkpoint, dict) or "bioveil_format" not in checkpoint:
         raise BioveilError(f"{what} was not written by bioveil.")
     check_format(str(what), checkpoint["bioveil_format"], CHECKPOINT_FORMAT)
-    if (found := kind_of(checkpoint)) != kind:
-        raise BioveilError(f"{what} is from a {found} run, where a {kind} run's is needed.")
+    if kind_of(checkpoint) != kind:
+        raise BioveilError(
+            f"{what} is from a {kind_of(checkpoint)} run, where a {kind} run's is needed."
+        )
 
 
 def check_class(checkpoint: dict[str, Any], module: LightningModule) -> None:
     """By name, since a script's class is in `__main__` only while it trains."""
     name = checkpoint.get("bioveil_class", "Module")
-    if name.rpartition(".")[2] not in (each.__name__ for each in type(module).__mro__):
+    if name.rpartition(".")[2] not in (base.__name__ for base in type(module).__mro__):
         raise BioveilError(
             f"The checkpoint is of the class {name}, not {type(module).__name__}. Pass its run "
             "to -c, or load it with that class."
@@ -94,9 +137,9 @@ def check_options(
     checkpoint: dict[str, Any], module: LightningModule, names: Iterable[str]
 ) -> None:
     """Networks with weights of the same shapes would load each other's in silence."""
-    saved, own = checkpoint["hyper_parameters"], module.hparams
+    saved, given = checkpoint["hyper_parameters"], module.hparams
     saved = {name: saved.get(name, ADDED.get(f"model.{name}")) for name in names}
-    differing = [f"{n}: {v}, not {own.get(n)}" for n, v in saved.items() if v != own.get(n)]
+    differing = [f"{n}: {v}, not {given.get(n)}" for n, v in saved.items() if v != given.get(n)]
     if differing:
         raise BioveilError(
             f"The checkpoint was trained with {'; '.join(differing)}. Pass its run to -c."

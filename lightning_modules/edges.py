@@ -12,6 +12,7 @@ from bioveil.files import read_checkpoint
 from bioveil.lightning_modules import checkpoints
 from bioveil.nn.optim import step_schedule
 from bioveil.nn.palm.hed import HED, balanced_edge_loss
+from bioveil.tensors import exact
 
 
 class EdgeDetector(LightningModule):
@@ -48,7 +49,7 @@ class EdgeDetector(LightningModule):
         return loss
 
     def validation_step(self, batch: dict[str, Tensor], _: int) -> Tensor:
-        with torch.autocast(self.device.type, enabled=False):
+        with exact(self.device):
             return self.forward(batch["inputs"])
 
     def on_fit_start(self) -> None:
@@ -79,16 +80,17 @@ def pretrained_hed(source: str | Path, backbone: str) -> HED:
     """The HED of an `EdgeDetector`'s checkpoint, or of its run's best."""
     path = Path(source).expanduser()
     best, last = path / "checkpoints/best.ckpt", path / "checkpoints/last.ckpt"
-    found = next((each for each in (path, best, last) if each.is_file()), None)
-    if found is None:
+    file = next((file for file in (path, best, last) if file.is_file()), None)
+    if file is None:
         raise BioveilError(
             f"--model.edges {source} is no run or checkpoint. Pretrain HED with `bioveil fit -c "
             "edges/desk --out RUN` or edges/paper, and name that run."
         )
-    checkpoint = read_checkpoint(found, "--model.edges")
-    checkpoints.check_kind(checkpoint, "edges", found)
-    if (trained := checkpoint["hyper_parameters"]["backbone"]) != backbone:
-        raise BioveilError(f"{found} holds a {trained}. Set --model.edge_backbone {trained}.")
+    checkpoint = read_checkpoint(file, "--model.edges")
+    checkpoints.check_kind(checkpoint, "edges", file)
+    trained = checkpoint["hyper_parameters"]["backbone"]
+    if trained != backbone:
+        raise BioveilError(f"{file} holds a {trained}. Set --model.edge_backbone {trained}.")
     hed = HED(backbone)
     hed.load_state_dict({k.removeprefix("hed."): v for k, v in checkpoint["state_dict"].items()})
     return hed

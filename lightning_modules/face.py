@@ -6,11 +6,12 @@ B batch, D embedding length.
 import inspect
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from typing import Any, cast
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.nn.functional as F
+from kornia.contrib import Lambda
 from lightning import Callback
 from torch import Tensor, nn
 
@@ -20,22 +21,20 @@ from bioveil.lightning_modules import checkpoints
 from bioveil.lightning_modules.split_head import SplitHead
 from bioveil.nn import AdaFace, ArcFace, CosFace, Head, IResNet, LaplaceNoise, PartialFC
 from bioveil.nn.heads import MarginHead
-from bioveil.nn.iresnet import NARROW
+from bioveil.nn.iresnet import ARCHITECTURES, NARROW
 from bioveil.nn.noise import Sensitivity
 from bioveil.nn.optim import SGDWithAdam, step_schedule, with_gradients
-from bioveil.transforms.encoder import ChannelOrder
+from bioveil.tensors import exact
+from bioveil.transforms.encoder import ROWS, ChannelOrder
 from bioveil.uploads import NoisyEncoding, UploadProtection
+from bioveil.uploads.base import Intercepted, inputs_of, seeded
 from bioveil.uploads.hfcf import build_encoder
-from bioveil.uploads.intercepted import Intercepted, inputs_of
-from bioveil.uploads.seeding import seeded
 
 _IMAGES_TO_FIT = 2048
 HEADS = {k.__name__.lower(): class_path(k) for k in (ArcFace, CosFace, AdaFace, PartialFC)}
 
 
 def _build_head(head: Component, embedding_size: int, scale: float, margin: float) -> Head:
-    if not is_custom(head) and head not in HEADS:
-        raise BioveilError(f"--model.head is {', '.join(HEADS)} or a class path, got {head}.")
     spec: Any = head if isinstance(head, dict) else {"class_path": HEADS.get(head, head)}
     kind = resolve("head", spec.get("class_path", ""), Head)
     if issubclass(kind, MarginHead):
@@ -45,19 +44,19 @@ def _build_head(head: Component, embedding_size: int, scale: float, margin: floa
     return instantiate("head", spec, Head, embedding_size, 0)  # type: ignore[no-any-return]
 
 
-class _FirstStep(nn.Module):
-    """A protection's `encode`, as the `encoder` that the DataModule calls."""
-
-    def __init__(self, protection: UploadProtection) -> None:
-        super().__init__()
-        self.channels, self._encode = protection.channels, protection.encode
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self._encode(images)
+def _noisy_encoding(options: Any) -> NoisyEncoding:
+    """The protection of a row of Table 1, or of a user's encoder."""
+    encoder: Any = build_encoder(options["encoder"], options["channel_order"])
+    noisy = options["noise"]
+    if noisy is None:
+        noisy = getattr(encoder, "row", "") != "arcface"
+    shape = encoder.channels, options["image_size"], options["image_size"]
+    noise = LaplaceNoise(shape, options["budget_mean"], options["sensitivity"]) if noisy else None
+    return NoisyEncoding(encoder, noise)
 
 
 class FaceRecognizer(checkpoints.OwnClass):
-    """Encoder, learnable noise, backbone and ArcFace head. The defaults are the paper's.
+    """A `protection`, a `backbone` and a `head`. The defaults are those of the HFCF paper.
 
     Args:
         encoder: A row of Table 1, or your own module by class path.
@@ -110,32 +109,63 @@ class FaceRecognizer(checkpoints.OwnClass):
     ) -> None:
         super().__init__()
         self.save_hyperparameters()
-        rates = "lr", "momentum", "weight_decay", "noise_lr", "warmup_epochs", "protection_lr"
-        require_at_least("--model.", 0, **{name: self.hparams[name] for name in rates})
-        own = protection and instantiate("protection", protection, UploadProtection)
-        if own:
-            own.setup(image_size, narrow=backbone == NARROW)
-        self.encoder: Any = _FirstStep(own) if own else build_encoder(encoder, channel_order)
-        self.upload_protection: UploadProtection | None = own or None
-        channels = cast(int, self.encoder.channels)
-        sizes = channels, image_size, embedding_size
+        FaceRecognizer.check_options(self.hparams)
+        self.protection: UploadProtection
+        if protection:
+            self.protection = instantiate("protection", protection, UploadProtection)
+            self.protection.setup(image_size, narrow=backbone == NARROW)
+        else:
+            self.protection = _noisy_encoding(self.hparams)
+        sizes = self.protection.channels, image_size, embedding_size
         self.backbone = (
             instantiate("backbone", backbone, nn.Module, *sizes)
             if is_custom(backbone)
             else IResNet(*sizes, str(backbone), dropout)
         )
-        self.noise: LaplaceNoise | None = None
-        if own and (noise or (budget_mean, sensitivity) != (4.0, 1.0)):
-            raise BioveilError("--model.protection replaces the noise, so leave its options out.")
-        if noise or (noise is None and not own and getattr(self.encoder, "row", "") != "arcface"):
-            self.noise = LaplaceNoise((channels, image_size, image_size), budget_mean, sensitivity)
         self.head = _build_head(head, embedding_size, scale, margin)
         self._protection_learns = True
         self.register_buffer("noise_seed", torch.randint(1 << 62, ()))
+        checkpoints.store_protection_by_its_parts(self)
+
+    @classmethod
+    def check_options(cls, options: Any) -> None:
+        """Refuse what is wrong among these options, without building a network."""
+        defaults = inspect.signature(FaceRecognizer.__init__).parameters
+        options = {name: options.get(name, usual.default) for name, usual in defaults.items()}
+        rates = "lr", "momentum", "weight_decay", "noise_lr", "warmup_epochs", "protection_lr"
+        require_at_least("--model.", 0, **{name: options[name] for name in rates})
+        for name, known in ("encoder", ROWS), ("backbone", ARCHITECTURES), ("head", HEADS):
+            if not is_custom(options[name]) and options[name] not in known:
+                raise BioveilError(
+                    f"Unknown {name} {options[name]!r}. --model.{name} is {', '.join(known)} or a "
+                    "class path."
+                )
+        changed = any(options[n] != defaults[n].default for n in ("budget_mean", "sensitivity"))
+        if options["protection"] and (options["noise"] or changed):
+            raise BioveilError("--model.protection replaces the noise, so leave its options out.")
+
+    @property
+    def encoder(self) -> Any:
+        """The protection's fixed first step, as a module for the DataModule's pipeline."""
+        if isinstance(self.protection, NoisyEncoding):
+            return self.protection.encoder
+        return Lambda(self.protection.encode)
+
+    @property
+    def noise(self) -> LaplaceNoise | None:
+        """The protection's learnable noise, if it is HFCF's."""
+        return self.protection.noise if isinstance(self.protection, NoisyEncoding) else None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # torch would register a module beside these two properties, where nothing reads it.
+        if name in ("encoder", "noise"):
+            setattr(self.protection, name, value)
+        else:
+            super().__setattr__(name, value)
 
     def forward(self, inputs: Tensor, seeds: Tensor | None = None) -> Tensor:
         """Encoded images -> (B, D), not normalised. `seeds` (B,) makes the noise repeatable."""
-        send = self._protection().send
+        send = self.protection.send
         if seeds is None:
             return self.backbone(send(inputs, None))  # type: ignore[no-any-return]
         return self.backbone(seeded(send, inputs, seeds ^ self.noise_seed))  # type: ignore[no-any-return]
@@ -143,27 +173,24 @@ class FaceRecognizer(checkpoints.OwnClass):
     def client_side(self) -> UploadProtection:
         """All that comes before the backbone: what the audit attacks and `export` writes."""
         as_built = type(self).forward is FaceRecognizer.forward
-        return self._protection() if as_built else Intercepted(self)
+        return self.protection if as_built else Intercepted(self)
 
     def training_step(self, batch: dict[str, Tensor], _: int) -> Tensor:
         inputs, labels = batch["inputs"], batch["label"]
-        watched: Any = inputs_of(self.backbone) if self.upload_protection else nullcontext([])
-        with self._labelled(labels), watched as uploads:
-            loss = self._head_kind.loss(self.head, self(inputs), labels)
-        for each in uploads:
-            loss = loss + self._protection().loss(inputs, each, labels)
+        with self._labelled(labels), inputs_of(self.backbone) as uploads:
+            loss = self.head.loss(self(inputs), labels)
+        for upload in uploads:
+            loss = loss + self.protection.loss(inputs, upload, labels)
         # For its bar, Lightning would wait for a GPU at every step.
         self.log("train/loss", loss, prog_bar=loss.is_cpu, batch_size=len(labels))
-        return with_gradients(loss, self.upload_protection) if self.upload_protection else loss
+        return with_gradients(loss, self.protection)
 
     def predict_step(self, batch: dict[str, Tensor], *_: int, **__: int) -> Tensor:
         """The normalised sum of an image's and its mirror's embeddings.
 
         The sum's length, by which IJB weighs an image, is left in the batch as `norm`.
         """
-        # The rounding of half precision and TF32 varies with the batch size, and figures would too.
-        no_tf32 = torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
-        with torch.autocast(self.device.type, enabled=False), no_tf32:
+        with exact(self.device):
             seeds = 2 * batch["seed"]
             plain = seeded(self, batch["inputs"], seeds)
             summed = plain + seeded(self, batch["mirrored"], seeds + 1)
@@ -190,13 +217,18 @@ class FaceRecognizer(checkpoints.OwnClass):
             self._resize_head(self._data.num_classes)
 
     def on_fit_start(self) -> None:
-        def sample() -> Iterator[Tensor]:
-            return (each.to(self.device) for each in self._data.training_sample(_IMAGES_TO_FIT))
+        protection = self.protection
 
-        protection = self._protection()
-        before = {*protection.state_dict(), *((k, id(v)) for k, v in vars(protection).items())}
+        def sample() -> Iterator[Tensor]:
+            return (batch.to(self.device) for batch in self._data.training_sample(_IMAGES_TO_FIT))
+
+        def contents() -> set[object]:
+            attributes = ((name, id(value)) for name, value in vars(protection).items())
+            return {*protection.state_dict(), *attributes}
+
+        before = contents()
         protection.fit(sample)
-        if {*protection.state_dict(), *((k, id(v)) for k, v in vars(protection).items())} - before:
+        if contents() - before:
             raise BioveilError(
                 f"What {type(protection).__name__}.fit sets would not reach a checkpoint. Register "
                 "a buffer in __init__, and have `fit` write into it."
@@ -206,15 +238,19 @@ class FaceRecognizer(checkpoints.OwnClass):
         self.on_train_epoch_start()  # an epoch resumed midway has no start
 
     def on_train_epoch_start(self) -> None:
-        if (own := self.upload_protection) is not None:
-            own.run_epochs = self.trainer.max_epochs or -1
-            # Frozen by a rate of zero, since DDP waits for every parameter's gradient.
-            self._protection_learns = own.train().start_epoch(self.current_epoch) is not False
-            for part in () if self._protection_learns else own.children():
+        protection = self.protection
+        protection.run_epochs = self.trainer.max_epochs or -1
+        if not self._protection_learns:
+            protection.train()
+        # Frozen by a rate of zero, since DDP waits for every parameter's gradient.
+        self._protection_learns = protection.start_epoch(self.current_epoch) is not False
+        if not self._protection_learns:
+            for part in protection.children():
                 part.eval()
 
     def on_train_epoch_end(self) -> None:
-        if not torch.stack([each.isfinite().all() for each in self.state_dict().values()]).all():
+        finite = [tensor.isfinite().all() for tensor in self.state_dict().values()]
+        if not torch.stack(finite).all():
             raise BioveilError(
                 f"Training diverged in epoch {self.current_epoch}: some weights are not finite. "
                 "Lower --model.lr or set --model.warmup_epochs. Earlier checkpoints are intact."
@@ -223,14 +259,14 @@ class FaceRecognizer(checkpoints.OwnClass):
     def configure_optimizers(self) -> SGDWithAdam:
         network = [*self.backbone.parameters(), *self.head.parameters()]
         noise = [] if self.noise is None else list(self.noise.parameters())
-        fixed = [each for each in self.encoder.parameters() if not each.requires_grad]
+        fixed = [weight for weight in self.encoder.parameters() if not weight.requires_grad]
         options = self.hparams
         return SGDWithAdam(
             [parameter for parameter in network if parameter.requires_grad],
             noise,
             **{name: options[name] for name in ("lr", "momentum", "weight_decay", "noise_lr")},
-            own=self._own_groups({*network, *noise, *fixed}),
-            own_lr=options["protection_lr"],
+            others=self._other_groups({*network, *noise, *fixed}),
+            others_lr=options["protection_lr"],
         )
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
@@ -240,7 +276,7 @@ class FaceRecognizer(checkpoints.OwnClass):
         factor = step_schedule(
             self.current_epoch, share_done, options["lr_milestones"], options["warmup_epochs"]
         )
-        rates = [options["lr"], *[options["noise_lr"]] * (self.noise is not None)]
+        rates = [options["lr"]] if self.noise is None else [options["lr"], options["noise_lr"]]
         self._set_rates(factor, rates)
         self.log("train/lr", factor * rates[0], batch_size=len(batch["label"]))
 
@@ -250,15 +286,16 @@ class FaceRecognizer(checkpoints.OwnClass):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._fit_to(checkpoint, "sensitivity", "budget_mean")
         checkpoints.check_class(checkpoint, self)
-        if self.upload_protection is not None:
-            self.upload_protection.start_epoch(checkpoint["epoch"])
+        self.protection.start_epoch(checkpoint["epoch"])
 
     def take_weights(self, checkpoint: dict[str, Any]) -> None:
-        """To fine-tune them, perhaps under another noise budget or sensitivity."""
+        """Load a checkpoint's weights to fine-tune them, perhaps under other noise."""
         self._fit_to(checkpoint)
-        own, saved = self.state_dict(), dict(checkpoint["state_dict"])
-        saved.pop("noise.limits", None)  # they are fitted anew, on the same data
-        self.load_state_dict(saved | {name: own[name] for name in own.keys() & {"noise.limits"}})
+        weights = dict(checkpoint["state_dict"])
+        weights.pop("noise.limits", None)  # they are fitted anew, on the same data
+        if self.noise is not None and self.noise.clips:
+            weights["noise.limits"] = self.noise.limits
+        self.load_state_dict(weights)
 
     def _fit_to(self, checkpoint: dict[str, Any], *options: str) -> None:
         checkpoints.check_kind(checkpoint, "face")
@@ -270,44 +307,35 @@ class FaceRecognizer(checkpoints.OwnClass):
     def _data(self) -> Any:
         return self.trainer.datamodule  # type: ignore[attr-defined]
 
-    def _protection(self) -> UploadProtection:
-        # Encoder and noise stay the model's own attributes, which a subclass may replace.
-        return self.upload_protection or NoisyEncoding(self.encoder, self.noise)
-
     @contextmanager
     def _labelled(self, labels: Tensor) -> Iterator[None]:
-        protection = self._protection()
-        protection.batch_labels = labels
+        self.protection.batch_labels = labels
         try:
             yield
         finally:
-            protection.batch_labels = None
+            self.protection.batch_labels = None
 
-    def _own_groups(self, known: set[nn.Parameter]) -> list[dict[str, Any]]:
+    def _other_groups(self, known: set[nn.Parameter]) -> list[dict[str, Any]]:
         """The other parameters, by learning rate. A stage may thaw those that are frozen now."""
-        own, groups = self._protection(), defaultdict(list)
-        shares = {each: own.lr_share(name) for name, each in own.named_parameters()}
-        for each in self.parameters():
-            if each not in known:
-                groups[shares.get(each, 1.0)].append(each)
+        named = self.protection.named_parameters()
+        shares = {parameter: self.protection.lr_share(name) for name, parameter in named}
+        groups = defaultdict(list)
+        for parameter in self.parameters():
+            if parameter not in known:
+                groups[shares.get(parameter, 1.0)].append(parameter)
         return [{"params": group, "share": share} for share, group in groups.items()]
 
     def _set_rates(self, factor: float, rates: Sequence[float]) -> None:
-        """`rates` are of the optimiser's first groups, and the rest are `_own_groups`."""
+        """`rates` are of the optimiser's first groups, and the rest are `_other_groups`."""
         groups = self.trainer.optimizers[0].param_groups
-        own = self.hparams["protection_lr"] * self._protection_learns
-        rates = [*rates, *(own * group.get("share", 1.0) for group in groups[len(rates) :])]
+        base = self.hparams["protection_lr"] * self._protection_learns
+        rates = [*rates, *(base * group.get("share", 1.0) for group in groups[len(rates) :])]
         for group, rate in zip(groups, rates, strict=True):
             group["lr"] = factor * rate
 
-    @property
-    def _head_kind(self) -> type[Head]:
-        """A subclass may have put any module there that gives logits."""
-        return type(self.head) if isinstance(self.head, Head) else Head
-
     def _resize_head(self, classes: int) -> None:
         if classes != len(self.head.weight):
-            self._head_kind.resize(self.head, classes)
-            for part in self._protection().modules():
+            self.head.resize(classes)
+            for part in self.protection.modules():
                 if isinstance(part, Head):
                     part.resize(classes)

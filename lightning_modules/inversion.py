@@ -10,8 +10,7 @@ from lightning import LightningModule
 from torch import Tensor, nn
 
 from bioveil.attacks.unet import UNet, Upload
-from bioveil.foreign.stem import Stem
-from bioveil.nn.unet import UNetBody
+from bioveil.nn.unet import Stem, UNetBody
 
 _CALIBRATION_IMAGES = 512
 _IMAGES_TO_FIT = 64
@@ -77,7 +76,7 @@ class Inversion(LightningModule):
         # On the differences between neighbours too, since recognisers read edges, not shading.
         error = self.network(uploads) - images
         terms = error, error.diff(dim=2), error.diff(dim=3)
-        loss = torch.stack([each.abs().mean() for each in terms]).sum()
+        loss = torch.stack([term.abs().mean() for term in terms]).sum()
         self.log("train/loss", loss, prog_bar=loss.is_cpu)
         return loss
 

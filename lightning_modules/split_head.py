@@ -28,42 +28,44 @@ class SplitHead(Callback):
         self._classes = classes = len(head.weight)
         if classes < ranks:
             raise BioveilError(f"partialfc cannot split {classes} classes over {ranks} ranks.")
-        own = range(classes * rank // ranks, classes * (rank + 1) // ranks)
+        owned = range(classes * rank // ranks, classes * (rank + 1) // ranks)
         for rows in _rows(trainer, head.weight):
-            rows.data = rows.data[own.start : own.stop].clone()
-        head.own = own
+            rows.data = rows.data[owned.start : owned.stop].clone()
+        head.owned = owned
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]
     ) -> None:
-        if (head := pl_module.head).own is None:
+        head = pl_module.head
+        if head.owned is None:
             return
-        checkpoint["state_dict"]["head.weight"] = self._whole(head.weight, head.own).cpu()
+        checkpoint["state_dict"]["head.weight"] = self._whole(head.weight, head.owned).cpu()
         split = _rows(trainer, head.weight)
         for saved in checkpoint.get("optimizer_states", []):
             # In new dictionaries, since these are the optimiser's own.
             saved["state"] = {
                 number: {
-                    name: self._whole(v, head.own).cpu() if any(v is s for s in split) else v
+                    name: self._whole(v, head.owned).cpu() if any(v is s for s in split) else v
                     for name, v in state.items()
                 }
                 for number, state in saved["state"].items()
             }
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
-        if (head := pl_module.head).own is not None:
+        head = pl_module.head
+        if head.owned is not None:
             for rows in _rows(trainer, head.weight):
-                rows.data = self._whole(rows, head.own)
-            head.own = head.weight.grad = None
+                rows.data = self._whole(rows, head.owned)
+            head.owned = head.weight.grad = None
 
-    def _whole(self, rows: Tensor, own: range) -> Tensor:
+    def _whole(self, rows: Tensor, owned: range) -> Tensor:
         whole = rows.new_zeros(self._classes, rows.shape[1])
-        whole[own.start : own.stop] = rows.detach()
+        whole[owned.start : owned.stop] = rows.detach()
         dist.all_reduce(whole)
         return whole
 
 
 def _rows(trainer: Trainer, weight: Tensor) -> list[Tensor]:
     """The weight, and what the optimisers keep for each of its elements."""
-    kept = (v for each in trainer.optimizers for v in each.state.get(weight, {}).values())
+    kept = (v for optimizer in trainer.optimizers for v in optimizer.state.get(weight, {}).values())
     return [weight, *(v for v in kept if torch.is_tensor(v) and v.shape == weight.shape)]

@@ -16,7 +16,7 @@ from bioveil.deployment import Embedder
 from bioveil.errors import BioveilError
 from bioveil.foreign import model_file
 from bioveil.foreign.network import ForeignNetwork
-from bioveil.foreign.prelu import FastPReLU
+from bioveil.foreign.teachers import FastPReLU
 from bioveil.recognizers import load_recognizer
 
 IMAGES = torch.randint(256, (5, 3, 16, 16), generator=torch.Generator().manual_seed(0)).float()
@@ -83,7 +83,7 @@ def test_each_familys_weights_embed_as_its_network_does(family):
             {f"model.net.{name}": value for name, value in state.items()}, "model.safetensors"
         )
         with pytest.raises(BioveilError, match="order=rgb or"):
-            load_recognizer("model.safetensors")
+            load_recognizer("model.safetensors").embed(IMAGES)
         path = "model.safetensors,order=rgb"
     else:
         torch.save(state, path)

@@ -15,7 +15,10 @@ from bioveil.datamodules.face.synthetic import DrawnFaces
 from bioveil.datamodules.formats.image_set import FaceDataset
 from bioveil.errors import BioveilError
 from bioveil.lightning_modules import FaceRecognizer
+from bioveil.recognizers import Pretrained, Recognizer
+from bioveil.recognizers.loader import source_of
 from bioveil.transforms import Encoder
+from bioveil.uploads import UploadProtection
 
 GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
@@ -70,9 +73,63 @@ def test_training_gets_exact_inputs_and_moves_the_noise_on_schedule(accelerator,
     assert not torch.equal(seen.batches[0]["index"], seen.batches[5]["index"])
 
 
-def test_pixels_in_the_palms_range_get_a_warning():
-    with pytest.warns(UserWarning, match="Multiply them by 255"):
-        tiny_model().encoder(torch.rand(2, 3, 12, 12))
+def test_pixels_in_the_palms_range_are_refused_and_a_nearly_black_photo_is_not():
+    encoder = tiny_model().encoder
+    with pytest.raises(BioveilError, match="Multiply them by 255"):
+        encoder(torch.rand(2, 3, 12, 12))
+    assert encoder(torch.randint(2, (2, 3, 12, 12)).float()).shape == (2, 126, 12, 12)
+
+
+@pytest.mark.parametrize(
+    ("options", "parts"),
+    [
+        ({"channel_order": "fitted"}, ["encoder", "backbone", "noise"]),
+        ({"protection": "bioveil.uploads.BlockShuffle"}, ["upload_protection", "backbone"]),
+    ],
+)
+def test_every_model_holds_one_protection_and_stores_it_as_releases_did(options, parts):
+    model, other = (torch.nn.ModuleDict({"inner": tiny_model(**options)}) for _ in range(2))
+    face = model["inner"]
+    assert isinstance(face.protection, UploadProtection)
+    assert face.client_side() is face.protection
+    assert [name for name, _ in face.named_children()] == ["protection", "backbone", "head"]
+    stored = dict.fromkeys(name.partition(".")[0] for name in face.state_dict())
+    assert list(stored) == ["noise_seed", *parts, "head"]
+    for tensor in face.protection.state_dict().values():
+        tensor.add_(1)
+    other.load_state_dict(model.state_dict())
+    torch.testing.assert_close(other["inner"].protection.state_dict(), face.protection.state_dict())
+
+
+def test_a_subclass_that_replaces_the_noise_replaces_it_in_the_protection():
+    model, images = tiny_model(encoder="dctdp-ff"), torch.randint(256, (2, 3, 12, 12))
+    model.noise = None
+    assert model.client_side().upload(images).equal(Encoder("dctdp-ff")(images))
+
+
+def test_every_recogniser_is_evaluated_without_tf32_or_autocast():
+    class Reporting(Recognizer):
+        def forward(self, images):
+            lowered = torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
+            seen.append((*lowered, (images @ images).dtype))
+            return images.flatten(1)
+
+    class OwnEmbed(Reporting):
+        def embed(self, images):
+            return self(images)
+
+    seen, batch, kept = [], {"image": torch.full((1, 3, 2, 2), 9.0)}, (Reporting(), OwnEmbed())
+    torch.set_float32_matmul_precision("high")
+    try:
+        with torch.autocast("cpu"):
+            kept[0].embed(batch["image"])
+            for recognizer in kept:
+                Pretrained(source_of(recognizer)).predict_step(batch)
+            assert set(seen) == {(False, False, torch.float32)}
+            kept[0](batch["image"])
+        assert seen[-1] == (True, True, torch.bfloat16)
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 def test_only_the_unprotected_row_goes_without_noise():

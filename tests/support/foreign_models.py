@@ -5,6 +5,9 @@ import onnx
 import torch
 import torch.nn.functional as F
 from onnx import TensorProto, helper, numpy_helper
+from torch import nn
+
+from bioveil.nn.iresnet import NARROW, IResNet
 
 STAGES = {"insightface": "layer{stage}.{block}", "irse": "body.{index}"}
 
@@ -93,3 +96,71 @@ def iresnet18(layout, images):
     x = norm(x, a).flatten(1)
     x = F.linear(x, drawn(f"{b}.weight", 32, x.shape[1]), drawn(f"{b}.bias", 32))
     return state, norm(x, c, affine=not irse)
+
+
+def _unit(inputs, outputs, size=1, stride=1, groups=1, linear=False):
+    convolution = nn.Conv2d(inputs, outputs, size, stride, int(size == 3), 1, groups, False)
+    return nn.Sequential(convolution, nn.BatchNorm2d(outputs), *[nn.PReLU(outputs)] * (not linear))
+
+
+class MobileFaceNet(nn.Module):
+    """Inverted residuals, a global depthwise convolution, and a normalised embedding."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(_unit(3, 8, 3, 2), _unit(8, 8, 3, 2, groups=8))
+        self.block = nn.Sequential(
+            _unit(8, 16), nn.ReLU6(), _unit(16, 16, 3, groups=16), _unit(16, 8, linear=True)
+        )
+        self.pool = nn.Sequential(_unit(8, 32), _unit(32, 32, 4, groups=32, linear=True))
+        self.out = nn.Sequential(nn.Linear(32, 24, bias=False), nn.BatchNorm1d(24))
+
+    def forward(self, images):
+        x = self.stem(images)
+        x = self.pool(x + self.block(x))
+        return F.normalize(self.out(x.view(x.size(0), -1)))
+
+
+class ViT(nn.Module):
+    """One block, with a class token."""
+
+    def __init__(self):
+        super().__init__()
+        self.patches, self.norm = nn.Conv2d(3, 16, 4, 4), nn.LayerNorm(16)
+        self.token = nn.Parameter(torch.randn(1, 1, 16))
+        self.places = nn.Parameter(torch.randn(1, 17, 16))
+        self.qkv, self.out = nn.Linear(16, 48), nn.Linear(16, 24)
+        self.mlp = nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 16))
+
+    def forward(self, images):
+        batch, patches = images.shape[0], self.patches(images).flatten(2).transpose(1, 2)
+        x = torch.cat([self.token.expand(batch, -1, -1), patches], 1) + self.places
+        qkv = self.qkv(self.norm(x)).reshape(batch, 17, 3, 2, 8).permute(2, 0, 3, 1, 4)
+        q, k, v = qkv[0], qkv[1], qkv[2]
+        x = x + ((q @ k.transpose(2, 3) / 8**0.5).softmax(-1) @ v).transpose(1, 2).reshape(
+            batch, 17, 16
+        )
+        return self.out((x + self.mlp(x))[:, 0])
+
+
+ARCHITECTURES = {
+    "iresnet": lambda: IResNet(3, 16, 24, NARROW),
+    "mobilefacenet": MobileFaceNet,
+    "vit": ViT,
+}
+
+
+def export_onnx(path, architecture, opset):
+    """By torch's old exporter, or at opset 20 by today's, which keeps the weights beside it."""
+    torch.manual_seed(0)
+    network, images = ARCHITECTURES[architecture](), 2 * torch.rand(8, 3, 16, 16) - 1
+    for _ in range(30):  # for BatchNorm's statistics
+        network(images)
+    if opset == 20:
+        options = {"dynamic_shapes": ({0: torch.export.Dim("batch")},), "verbose": False}
+    else:
+        options = {"dynamo": False, "dynamic_axes": {"image": {0: "batch"}}}
+    torch.onnx.export(
+        network.eval(), (images[:2],), path, input_names=["image"], opset_version=opset, **options
+    )
+    return str(path)

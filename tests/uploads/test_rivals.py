@@ -123,7 +123,7 @@ def test_minusface_trains_its_generator_in_the_first_stage_alone(tmp_path, image
     client = ClientHalf.load(tmp_path / "halves/client.pt")
     assert not any("training_only" in name for name in client.state_dict())
     model = FaceRecognizer.load_from_checkpoint(last).eval()
-    sent = client.upload_protection.upload(images, SEEDS)
+    sent = client.model.protection.upload(images, SEEDS)
     assert sent.equal(model.client_side().upload(images, SEEDS))
 
 
@@ -133,7 +133,7 @@ def test_a_protection_has_the_labels_during_a_training_step_alone(images):
     )
     model.head.resize(3)
     model.log, seen = lambda *_, **__: None, []
-    model.upload_protection.register_forward_pre_hook(lambda own, _: seen.append(own.batch_labels))
+    model.protection.register_forward_pre_hook(lambda own, _: seen.append(own.batch_labels))
     model.training_step({"inputs": images, "label": (labels := torch.arange(3))}, 0)
     model(images)
     assert seen[0] is labels

@@ -12,12 +12,11 @@ from torch import Tensor, nn
 from bioveil import files
 from bioveil.components import class_path, is_own, resolve
 from bioveil.errors import BioveilError
+from bioveil.foreign.model_file import STATED
 from bioveil.lightning_modules import FaceRecognizer, checkpoints
 from bioveil.nn.iresnet import NARROW
 from bioveil.recognizers.trained import TrainedPalms
-from bioveil.uploads import NoisyEncoding
 
-# Format 2 is for a user's own protection or model, which a reader of format 1 would leave out.
 EXPORT_FORMAT = 2
 _CLIENT_OPTIONS = "encoder", "channel_order", "image_size", "budget_mean", "sensitivity"
 _STOCK = "bioveil.lightning_modules.FaceRecognizer"
@@ -37,18 +36,10 @@ class ClientHalf(nn.Module):
         given = options.get("init_args") or {"backbone": NARROW} | options
         given = {name: value for name, value in given.items() if name != "epoch"}
         model = checkpoints.rebuild(kind, given)
-        if model.upload_protection is not None:
-            model.upload_protection.start_epoch(options["epoch"])
-            model.upload_protection.training_only = None
-        model.eval()
-        model.backbone, model.head = nn.Identity(), nn.Identity()
-        self._upload = model.client_side().upload
-        for name, part in {"noise": nn.Identity(), **dict(model.named_children())}.items():
-            self.add_module(name, part)
-        for name, parameter in model.named_parameters(recurse=False):
-            self.register_parameter(name, parameter)
-        for name, buffer in model.named_buffers(recurse=False):
-            self.register_buffer(name, buffer, name in model.state_dict() and name != "noise_seed")
+        model.protection.start_epoch(options.get("epoch", 0))
+        model.protection.training_only = None
+        model.backbone, model.head = nn.Identity(), nn.Identity()  # type: ignore[assignment]
+        self.model = model.eval()
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
@@ -57,7 +48,7 @@ class ClientHalf(nn.Module):
             raise BioveilError(f"{path} is not the client.pt of `bioveil export`.")
         files.check_format(path, saved["bioveil_client_format"], EXPORT_FORMAT)
         half = cls(saved["options"])
-        half.load_state_dict(saved["state_dict"])
+        half.model.load_state_dict({"noise_seed": half.model.noise_seed} | saved["state_dict"])
         return half.eval()
 
     @torch.no_grad()
@@ -66,8 +57,7 @@ class ClientHalf(nn.Module):
             raise BioveilError(
                 f"Expected (B, 3, {self.size}, {self.size}), got {tuple(images.shape)}."
             )
-        upload: Tensor = self._upload(images)
-        return upload
+        return self.model.client_side().upload(images)
 
 
 def export(model: str | Path, folder: str | Path, client: str | None = None) -> list[str]:
@@ -78,7 +68,8 @@ def export(model: str | Path, folder: str | Path, client: str | None = None) -> 
     path, folder = files.checkpoint_of(model), Path(folder).expanduser()
     saved = files.read_checkpoint(path, "the first argument")
     names = "client.pt", "server.onnx", "model.onnx", "export.json"
-    if taken := [name for name in names if (folder / name).exists()]:
+    taken = [name for name in names if (folder / name).exists()]
+    if taken:
         raise BioveilError(f"{folder} has a {taken[0]} already. Choose another folder.")
     if checkpoints.kind_of(saved) == "palm":
         if saved["hyper_parameters"].get("encoder"):
@@ -94,57 +85,58 @@ def export(model: str | Path, folder: str | Path, client: str | None = None) -> 
 def _export_palms(recognizer: TrainedPalms, folder: Path) -> None:
     """The head has no part in the embedding, so it stays behind with the palms that it knows."""
     images = 255 * torch.rand(2, 3, recognizer.size, recognizer.size)
-    facts = {"format": 1, "kind": "palm", "client": recognizer.client}
+    facts = {"format": EXPORT_FORMAT, "kind": "palm", "client": recognizer.client}
     facts |= {"image_size": recognizer.size, "embedding": recognizer.embed(images).shape[1]}
     with files.replacing(folder / "model.onnx") as file:
         _write_onnx(recognizer.eval(), "images", images, file)
         files.write_json(folder / "export.json", facts | {"fingerprint": recognizer.fingerprint})
 
 
-def _write_onnx(module: nn.Module, name: str, example: Tensor, path: Path) -> None:
+def _write_onnx(
+    module: nn.Module, name: str, example: Tensor, path: Path, pixels: str = ""
+) -> None:
+    """`pixels` is what the graph takes, if that is an image, in the options of a model file."""
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(
+        program: Any = torch.onnx.export(
             module,
             (example,),
-            path,
             input_names=[name],
             output_names=["embedding"],
             dynamic_shapes=({0: torch.export.Dim("batch")},),
             dynamo=True,
-            external_data=False,
             verbose=False,
         )
+    if pixels:
+        program.model.metadata_props[STATED] = pixels
+    program.save(path, external_data=False)
 
 
 def _export_faces(recognizer: FaceRecognizer, saved: dict[str, Any], folder: Path) -> None:
-    options = {name: recognizer.hparams[name] for name in _CLIENT_OPTIONS}
-    options["noise"] = recognizer.noise is not None
-    if protection := recognizer.upload_protection and recognizer.hparams["protection"]:
-        options |= {"protection": protection, "epoch": saved["epoch"]}
-        if recognizer.hparams["backbone"] != NARROW:
+    given = recognizer.hparams
+    options = {name: given[name] for name in _CLIENT_OPTIONS}
+    options |= {"noise": recognizer.noise is not None, "epoch": saved["epoch"]}
+    if given["protection"]:
+        options["protection"] = given["protection"]
+        if given["backbone"] != NARROW:
             options["backbone"] = "iresnet18"  # stands for any that makes a protection wide
     if is_own(recognizer):
-        options |= {"class_path": class_path(type(recognizer)), "init_args": {**recognizer.hparams}}
-    version = EXPORT_FORMAT if protection or is_own(recognizer) else 1
-    if not options["noise"] and isinstance(recognizer.client_side(), NoisyEncoding):
-        warnings.warn(
-            "This model has no noise, so the client uploads its encoding as it is.", stacklevel=2
-        )
+        options |= {"class_path": class_path(type(recognizer)), "init_args": {**given}}
+    plain = getattr(recognizer.client_side(), "row", "") == "arcface"
     state = {k: v for k, v in recognizer.state_dict().items() if not k.startswith(_SERVER_PARTS)}
     shape = _upload_shape(recognizer)
-    sizes = {"upload": list(shape), "embedding": recognizer.hparams["embedding_size"]}
+    sizes = {"upload": list(shape), "embedding": given["embedding_size"]}
     # All three or none, since a folder that has one of them is refused.
     with (
         files.replacing(folder / "server.onnx") as server,
         files.replacing(folder / "client.pt") as client,
     ):
-        _write_onnx(recognizer.backbone, "upload", torch.zeros(2, *shape), server)
+        pixels = "range=-1:1,order=rgb" if plain else ""
+        _write_onnx(recognizer.backbone, "upload", torch.zeros(2, *shape), server, pixels)
+        half = {"bioveil_client_format": EXPORT_FORMAT, "options": options, "state_dict": state}
         with client.open("wb") as file:
-            torch.save(
-                {"bioveil_client_format": version, "options": options, "state_dict": state}, file
-            )
-        files.write_json(folder / "export.json", {"format": version, **options, **sizes})
+            torch.save(half, file)
+        files.write_json(folder / "export.json", {"format": EXPORT_FORMAT, **options, **sizes})
 
 
 @torch.no_grad()

@@ -1,1 +1,1 @@
-"""Face models that were trained elsewhere: their files, and a stem that adapts one to an upload."""
+"""Face models that were trained elsewhere: their files, the pixels they take, and training."""

@@ -45,47 +45,58 @@ def read(path: Path) -> dict[str, Any]:
     if first is None:
         raise _refusal(path, "it has no first layer of theirs")
     prefix = first.removesuffix(_IRSE).removesuffix(_ARCFACE_TORCH)
-    own = {k.removeprefix(prefix): v for k, v in stored.items() if k.startswith(prefix)}
-    blocks = list(dict.fromkeys(found[1] for found in map(_BLOCK.match, own) if found))
+    theirs = {k.removeprefix(prefix): v for k, v in stored.items() if k.startswith(prefix)}
+    blocks = list(dict.fromkeys(block[1] for block in map(_BLOCK.match, theirs) if block))
     blocks.sort(key=lambda name: [int(number) for number in re.findall(r"\d+", name)])
     weights = {}
-    for name, tensor in own.items():
+    for name, tensor in theirs.items():
         module, _, part = _BLOCK.sub("block.", name).rpartition(".")
         if module not in _NAMES:
             raise _refusal(path, f"an IResNet has no place for {name}")
-        above = f"body.{2 + blocks.index(block[1])}." if (block := _BLOCK.match(name)) else ""
-        weights[f"{above}{_NAMES[module].replace('last', f'body.{2 + len(blocks)}')}.{part}"] = (
-            tensor
-        )
+        ours = _NAMES[module].replace("last", f"body.{2 + len(blocks)}")
+        block = _BLOCK.match(name)
+        if block:
+            ours = f"body.{2 + blocks.index(block[1])}.{ours}"
+        weights[f"{ours}.{part}"] = tensor
     try:
-        size = build(weights).side
+        size = _layout(weights)[1]
+        _empty(weights).load_state_dict(weights, assign=True)
     except (KeyError, RuntimeError) as error:
         raise _refusal(path, " ".join(str(error).split())[:200]) from error
-    # AdaFace keeps TFace's names below `model.`, and trains on BGR.
+    # AdaFace keeps TFace's names below `model.`, and trains on BGR. Its weights are also passed on
+    # without that prefix, so the names only say what is usual, and a trial decides.
     orders = {"": "rgb", "model.": "bgr"} if first.endswith(_IRSE) else {"": "rgb"}
-    order = orders.get(prefix.removeprefix("module."))
-    return {"weights": weights, "order": order, "range": [-1.0, 1.0], "size": size}
+    usual = orders.get(prefix.removeprefix("module."))
+    return {"weights": weights, "usual": usual, "range": [-1.0, 1.0], "size": size}
 
 
-def build(weights: dict[str, Tensor]) -> Any:
+def build(weights: dict[str, Tensor]) -> nn.Module:
+    """The IResNet of these weights, which `read` has named."""
+    network = _empty(weights).to_empty(device="cpu")
+    network.load_state_dict(weights)
+    return network
+
+
+def _layout(weights: dict[str, Tensor]) -> tuple[str, int]:
+    """The architecture's name, and the side of its images."""
     widths = Counter(len(v) for name, v in weights.items() if name.endswith("residual.1.weight"))
-    found = [
-        name
-        for name, each in ARCHITECTURES.items()
-        if dict(zip(each.widths, each.depths, strict=True)) == widths and not each.pointwise_stem
-    ]
-    if not found:
-        raise KeyError(f"no IResNet has these numbers of blocks by width: {dict(widths)}")
-    length, features = weights["linear.weight"].shape
-    side = 16 * math.isqrt(features // max(widths))
+    for name, layers in ARCHITECTURES.items():
+        blocks = dict(zip(layers.widths, layers.depths, strict=True))
+        if blocks == widths and not layers.pointwise_stem:
+            return name, 16 * math.isqrt(weights["linear.weight"].shape[1] // max(widths))
+    raise KeyError(f"no IResNet has these numbers of blocks by width: {dict(widths)}")
+
+
+def _empty(weights: dict[str, Tensor]) -> nn.Module:
+    """The layers that these weights fill, with no memory yet."""
+    architecture, side = _layout(weights)
+    length = len(weights["linear.weight"])
     with torch.device("meta"):
-        network: Any = IResNet(3, side, length, found[0])
-    if "body.2.shortcut.0.weight" not in weights:  # TFace and AdaFace only subsample there
-        network.body[2].shortcut = nn.MaxPool2d(1, 2)
-    if "norm.weight" not in weights:
-        network.norm = nn.BatchNorm1d(length, affine=False)
-    network.side = side
-    network.to_empty(device="cpu").load_state_dict(weights)
+        network = IResNet(3, side, length, architecture)
+        if "body.2.shortcut.0.weight" not in weights:  # TFace and AdaFace only subsample there
+            network.body[2].shortcut = nn.MaxPool2d(1, 2)
+        if "norm.weight" not in weights:
+            network.norm = nn.BatchNorm1d(length, affine=False)
     return network
 
 

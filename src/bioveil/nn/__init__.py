@@ -1,8 +1,7 @@
 """The networks, the learnable noise and the loss, in plain torch."""
 
-from bioveil.nn.heads import AdaFace, ArcFace, CosFace, Head
+from bioveil.nn.heads import AdaFace, ArcFace, CosFace, Head, PartialFC
 from bioveil.nn.iresnet import IResNet
 from bioveil.nn.noise import LaplaceNoise
-from bioveil.nn.partial_fc import PartialFC
 
 __all__ = ["AdaFace", "ArcFace", "CosFace", "Head", "IResNet", "LaplaceNoise", "PartialFC"]

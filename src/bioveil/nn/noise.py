@@ -7,7 +7,6 @@ B batch, N elements of one image.
 """
 
 import math
-import os
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, Literal
@@ -15,12 +14,12 @@ from typing import Any, Literal
 import numba
 import numpy as np
 import torch
-from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 from torch import Generator, Tensor, nn
 
 from bioveil import _jit
 from bioveil.errors import BioveilError
+from bioveil.keystream import Keystream
 
 # Of 32 random bits, the top one is the sign and the low 23 place a uniform variate in (0, 1).
 _MANTISSA = (1 << 23) - 1
@@ -119,7 +118,7 @@ class LaplaceNoise(nn.Module):
         """For each part of the batch, what fills it with Laplace(0, 1)."""
         if seeds is not None:
             keys = _keys(seeds.to(x.device, non_blocking=x.is_cuda)).int()
-            return [partial(_draw_by_hash, each) for each in keys.chunk(_PARTS)]
+            return [partial(_draw_by_hash, part) for part in keys.chunk(_PARTS)]
         if not self.training:
             return [_draw_in_secret] * _PARTS
         drawn = torch.randint(1 << 62, (_PARTS,)).tolist()
@@ -147,7 +146,8 @@ class _DeviceNoise(torch.autograd.Function):
         scale = torch.zeros_like(grad[0])
         spare = _jit.empty(grad, *grad.chunk(_PARTS)[0].shape)
         for part, draw in zip(grad.chunk(_PARTS), context.draws, strict=False):
-            draw(draws := spare[: len(part)])
+            draws = spare[: len(part)]
+            draw(draws)
             scale += draws.mul_(part).sum(0)
         (x,) = context.saved_tensors
         return None if x is None else grad * (context.clip(x) == x), grad.sum(0), scale, None, None
@@ -179,18 +179,10 @@ def _draw_by_hash(keys: Tensor, out: Tensor) -> None:
 
 
 def _draw_in_secret(out: Tensor) -> None:
-    bits = _secret_bits(out.numel())
+    bits = torch.from_numpy(Keystream().bytes(4 * out.numel()).view(np.int32))
     # Pinned, so that a GPU need not be waited for.
     bits = bits.pin_memory() if out.is_cuda else bits
     _laplace(bits.to(out.device, non_blocking=True).view(out.shape), out)
-
-
-def _secret_bits(count: int) -> Tensor:
-    """AES-256 in counter mode under a new key from the operating system, whose own is slower."""
-    stream = Cipher(algorithms.AES(os.urandom(32)), modes.CTR(bytes(16))).encryptor()
-    bits = np.empty(count + 4, np.int32)  # `update_into` asks for a spare block
-    stream.update_into(np.zeros(4 * count, np.uint8).data, bits.view(np.uint8).data)
-    return torch.from_numpy(bits[:count])
 
 
 def permutations(seeds: Tensor, length: int) -> Tensor:

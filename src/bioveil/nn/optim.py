@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 
 class SGDWithAdam(torch.optim.Optimizer):
-    """SGD for the network, and Adam for the noise and for the groups of a protection's `own`.
+    """SGD for the network, and Adam for the noise and for a protection's `others` groups.
 
     With two optimisers Lightning needs manual optimisation, which counts every step twice, drops
     gradient clipping and accumulation, and updates fp16's loss scale between the two.
@@ -22,14 +22,14 @@ class SGDWithAdam(torch.optim.Optimizer):
         momentum: float,
         weight_decay: float,
         noise_lr: float,
-        own: Sequence[dict[str, Any]] = (),
-        own_lr: float = 0.0,
+        others: Sequence[dict[str, Any]] = (),
+        others_lr: float = 0.0,
     ) -> None:
         self._parts: list[torch.optim.Optimizer] = [
             torch.optim.SGD(network, lr, momentum, weight_decay=weight_decay)
         ]
         self._parts += [torch.optim.Adam(noise, noise_lr)] if noise else []
-        self._parts += [torch.optim.Adam([group], own_lr) for group in own]
+        self._parts += [torch.optim.Adam([group], others_lr) for group in others]
         super().__init__([part.param_groups[0] for part in self._parts], defaults={})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -60,6 +60,5 @@ def step_schedule(
 
 def with_gradients(loss: Tensor, module: nn.Module) -> Tensor:
     """DDP waits for the gradient of every parameter, also of those that a stage leaves out."""
-    return loss + 0 * sum(
-        each.ravel()[:1].sum() for each in module.parameters() if each.requires_grad
-    )
+    trained = (parameter for parameter in module.parameters() if parameter.requires_grad)
+    return loss + 0 * sum(parameter.ravel()[:1].sum() for parameter in trained)

@@ -12,8 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bioveil.errors import BioveilError
-from bioveil.nn.pixels import warn_of_range
-from bioveil.runs.embeddings import fingerprint
+from bioveil.tensors import check_range, exact, fingerprint
 
 CALIBRATE = "give --calibrate a folder of other people"
 
@@ -38,7 +37,7 @@ class Recognizer(nn.Module):
 
     @property
     def name(self) -> str:
-        """Of its row in a table."""
+        """The name of its row in a table."""
         return type(self).__name__
 
     @property
@@ -63,14 +62,15 @@ class Recognizer(nn.Module):
     def _embed_with_norms(self, batch: dict[str, Tensor]) -> Tensor:
         """Like a model's `predict_step`, it leaves each embedding's former length as `norm`."""
         images = batch["image"]
-        warn_of_range(images, 255, self.name)
-        found = self(images.float())
-        if found.ndim != 2 or len(found) != len(images) or not found.isfinite().all():
-            raise BioveilError(f"{self.name} must give one finite embedding for each image.")
-        if self.mirror:
-            found = found + self(images.flip(-1).float())
-        batch["norm"] = found.float().norm(dim=1)
-        return F.normalize(found.float())
+        check_range(images, 255, self.name)
+        with exact(images.device):
+            embeddings = self(images.float())
+            if embeddings.shape[:-1] != (len(images),) or not embeddings.isfinite().all():
+                raise BioveilError(f"{self.name} must give one finite embedding for each image.")
+            if self.mirror:
+                embeddings = embeddings + self(images.flip(-1).float())
+        batch["norm"] = embeddings.float().norm(dim=1)
+        return F.normalize(embeddings.float())
 
     def compare(self, probes: Tensor, references: Tensor) -> Tensor:
         """Embeddings (P, D) and (G, D) -> scores (P, G), higher for a likelier match.

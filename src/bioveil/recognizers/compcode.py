@@ -43,7 +43,7 @@ class CompCode(Recognizer):
 
     def compare(self, probes: Tensor, references: Tensor) -> Tensor:
         """1 − 2d/3, where d is the mean angular distance, 0 to 3, at the best shift. -> (P, G)."""
-        codes = [each.sign().float().view(-1, 3, _GRID, _GRID) for each in (probes, references)]
+        codes = [x.sign().float().view(-1, 3, _GRID, _GRID) for x in (probes, references)]
         best = codes[0].new_full((len(probes), len(references)), -1)
         for down, right in product(range(-self.shifts, self.shifts + 1), repeat=2):
             first, second = _overlap(codes[0], down, right), _overlap(codes[1], -down, -right)

@@ -1,6 +1,5 @@
 """The checkpoints of bioveil's own runs, which embed as their evaluation did."""
 
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +13,22 @@ from bioveil.errors import BioveilError
 from bioveil.lightning_modules import FaceRecognizer, Federation, checkpoints
 from bioveil.lightning_modules.federation import embedding_fingerprint
 from bioveil.recognizers.base import CALIBRATE, Recognizer
-from bioveil.runs.embeddings import fingerprint
 from bioveil.runs.records import EMBEDDINGS_FORMAT
-from bioveil.uploads.seeding import with_views
+from bioveil.tensors import exact, fingerprint
+from bioveil.uploads.base import with_views
+
+
+def load_trained(path: Path, client: str | None, kind: str | None) -> Recognizer:
+    """The recogniser in one of our own checkpoints."""
+    saved = files.read_checkpoint(path, "the first argument")
+    palms = checkpoints.kind_of(saved) == "palm"
+    checkpoints.check_kind(saved, kind or ("palm" if palms else "face"), path)
+    return TrainedPalms(saved, path, client) if palms else TrainedFaces(saved, path)
 
 
 class Trained(Recognizer):
+    """A checkpoint's network, with the validation embeddings that its run saved."""
+
     client: str | None = None
 
     def __init__(self, saved: dict[str, Any], checkpoint: Path, network: Any) -> None:
@@ -43,8 +52,8 @@ class Trained(Recognizer):
         saved = files.read_arrays(path, EMBEDDINGS_FORMAT)
         if saved["step"] != self._step:
             raise BioveilError(f"{path} is of another checkpoint. Use the best, or {CALIBRATE}.")
-        own = slice(None) if self.client is None else saved["clients"] == self.client
-        return torch.tensor(saved["embeddings"][own]), torch.tensor(saved["identities"][own])
+        rows = slice(None) if self.client is None else saved["clients"] == self.client
+        return torch.tensor(saved["embeddings"][rows]), torch.tensor(saved["identities"][rows])
 
 
 class TrainedFaces(Trained):
@@ -52,13 +61,13 @@ class TrainedFaces(Trained):
         model = checkpoints.load(saved, checkpoint, "face", FaceRecognizer)
         super().__init__(saved, checkpoint, model)
         self.size, self.caveats = model.hparams["image_size"], getattr(model, "caveats", ())
-        states = (each for each in saved.values() if isinstance(each, dict))
-        self.seen = next((each["seen"] for each in states if "seen" in each), [])
+        states = (state for state in saved.values() if isinstance(state, dict))
+        self.seen = next((state["seen"] for state in states if "seen" in state), [])
 
     def _embed_with_norms(self, batch: dict[str, Tensor]) -> Tensor:
         images = batch["image"]
         pixels = images.round().byte() if images.is_floating_point() else images
-        seeds = torch.tensor([pixel_seed(each) for each in pixels.cpu().contiguous().numpy()])
+        seeds = torch.tensor([pixel_seed(image) for image in pixels.cpu().contiguous().numpy()])
         batch |= with_views(
             {"image": pixels, "seed": seeds.to(images.device)}, self.network.encoder
         )
@@ -90,14 +99,16 @@ class TrainedPalms(Trained):
 
     @torch.no_grad()
     def embed(self, images: Tensor) -> Tensor:
-        return self.forward(images)
+        with exact(images.device):
+            return self.forward(images)
 
     def validation(self) -> tuple[Tensor, Tensor]:
         embeddings, identities = super().validation()
         if not len(identities):
             raise BioveilError(f"{self.client} has no validation images: {CALIBRATE}.")
         if identities.min() < len(self.seen):
-            message = "The threshold is set on palms seen in training, so strangers may match more "
-            message += "often than stated. --calibrate takes a folder of other palms."
-            warnings.warn(message, stacklevel=2)
+            raise BioveilError(
+                f"{self.name} validated on palms that it trained on, and their threshold would let "
+                f"strangers match more often than stated: {CALIBRATE}."
+            )
         return embeddings, identities

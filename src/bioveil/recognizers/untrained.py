@@ -1,17 +1,81 @@
-"""A palm recogniser in a federation's place, so that it meets the same trials."""
+"""A `Recognizer` in a trained model's place, so that a run scores it on the same trials."""
 
 from functools import cache
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from lightning import LightningModule
+from torch import Tensor, nn
 
-from bioveil.components import Component, instantiate
+from bioveil.components import Component, instantiate, is_own
 from bioveil.errors import BioveilError
 from bioveil.federated.data import JOINED, Part
 from bioveil.lightning_modules.federation import ClientOutputs, Federation
+from bioveil.metrics.protocols import EvaluationSet, evenly
 from bioveil.recognizers.base import Recognizer
+from bioveil.recognizers.loader import load_recognizer
+from bioveil.tensors import exact
+
+_CHECKED = 4
+
+
+class Pretrained(LightningModule):
+    """A recogniser that is scored as it is. `bioveil evaluate` runs it.
+
+    Args:
+        source: A run, a checkpoint, a foreign model's file, or your own Recognizer by class path.
+        client: The client of a federation whose model to use.
+        fingerprint: That of the model, which a run records.
+        name: The model's name, which a run records too. With both,
+            the model is loaded only when it is needed.
+    """
+
+    def __init__(
+        self,
+        source: str | dict[str, Any],
+        client: str | None = None,
+        fingerprint: str = "",
+        name: str = "",
+    ) -> None:
+        super().__init__()
+        self.save_hyperparameters(logger=False)
+        self.encoder = nn.Identity()
+        self.recognizer: Recognizer | None = None
+        if not (fingerprint and name):
+            self.load()
+
+    def load(self) -> Recognizer:
+        if self.recognizer is None:
+            loaded = load_recognizer(self.hparams["source"], self.hparams["client"])
+            if self.hparams["fingerprint"] and not loaded.made(self.hparams["fingerprint"]):
+                raise BioveilError(
+                    f"{loaded.name} is not the model that this run scored. Evaluate it anew."
+                )
+            self.hparams.update(
+                fingerprint=loaded.fingerprint, name=loaded.name, image_size=loaded.size
+            )
+            self.recognizer = loaded
+        return self.recognizer
+
+    def gave(self, dataset: EvaluationSet, embeddings: Tensor) -> bool:
+        """No fingerprint covers a user's code, so a few of the saved embeddings are made again."""
+        recognizer, chosen = self.load(), evenly(len(embeddings), _CHECKED)
+        if not is_own(recognizer) or dataset.images is None:
+            return True
+        again = recognizer.embed(dataset.images(chosen.tolist(), recognizer.size).to(self.device))
+        return again.shape == embeddings[chosen].shape and again.cpu().allclose(
+            embeddings[chosen], atol=1e-3
+        )
+
+    def predict_step(self, batch: dict[str, Tensor], *_: int, **__: int) -> Tensor:
+        recognizer = self.load()
+        with torch.no_grad(), exact(self.device):
+            if getattr(recognizer.embed, "__func__", None) is Recognizer.embed:
+                return recognizer._embed_with_norms(batch)
+            return recognizer.embed(batch["image"])
+
+    validation_step = test_step = predict_step
 
 
 class Untrained(Federation):
@@ -46,32 +110,32 @@ class Untrained(Federation):
         return []
 
     def costs(self, rounds: list[dict[str, float]]) -> dict[str, float]:
-        parameters = sum(each.numel() for each in self.recognizer.parameters())
+        parameters = sum(parameter.numel() for parameter in self.recognizer.parameters())
         sent = dict.fromkeys(["bytes up a round", "bytes down a round"], 0)
         return {"parameters": parameters, "pretrained parameters": parameters, **sent}
 
     def compare(self, probes: Tensor, references: Tensor) -> Tensor:
         return self.recognizer.compare(probes.to(self.device), references.to(self.device)).cpu()
 
-    def _outputs(self, own: list[Part], everyones: list[Part]) -> list[ClientOutputs]:
+    def _outputs(self, private: list[Part], everyones: list[Part]) -> list[ClientOutputs]:
         data, size = self._data, self.recognizer.size
 
         @cache
         def embed(part: Part, client: int) -> Tensor:
-            batches = (each.inputs for each in data.images(part, client).in_order(self.device))
+            batches = (batch.inputs for batch in data.images(part, client).in_order(self.device))
             resized = (F.interpolate(x, size, mode="bilinear", antialias=True) for x in batches)
-            return torch.cat([self.recognizer.embed(255 * each).cpu() for each in resized])
+            return torch.cat([self.recognizer.embed(255 * images).cpu() for images in resized])
 
         results: list[ClientOutputs] = []
-        with torch.autocast(self.device.type, enabled=False):
+        with exact(self.device):
             for client in range(len(data.client_names)):
-                results.append({part: {} for part in own + everyones})
-                for part, source in self._sets(client, own, everyones):
-                    found = {"features": embed(part, source), "branches": torch.tensor(1)}
+                results.append({part: {} for part in private + everyones})
+                for part, source in self._sets(client, private, everyones):
+                    outputs = {"features": embed(part, source), "branches": torch.tensor(1)}
                     if part in ("validation", "test"):
-                        scores = self.compare(found["features"], embed("train", client))
-                        found["predicted"] = data.labels("train", client)[scores.argmax(1)]
-                    results[client][part][source] = found
+                        scores = self.compare(outputs["features"], embed("train", client))
+                        outputs["predicted"] = data.labels("train", client)[scores.argmax(1)]
+                    results[client][part][source] = outputs
         if data.newcomer and "reference" in everyones:  # joining teaches it nothing
-            results[-1] |= {part + JOINED: each for part, each in results[-1].items()}
+            results[-1] |= {part + JOINED: sets for part, sets in results[-1].items()}
         return results

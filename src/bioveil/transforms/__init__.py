@@ -1,6 +1,7 @@
-"""Batched image encoders: block DCT, frequency fusion, LBP and DLBP."""
+"""Batched image encoders as kornia modules: block DCT, frequency fusion, LBP and DLBP."""
 
-from bioveil.transforms.dct import block_dct
+from bioveil.transforms.dct import BlockDCT, FusedDCT, block_dct
 from bioveil.transforms.encoder import ROWS, Encoder
+from bioveil.transforms.lbp import DLBP, LBP
 
-__all__ = ["ROWS", "Encoder", "block_dct"]
+__all__ = ["DLBP", "LBP", "ROWS", "BlockDCT", "Encoder", "FusedDCT", "block_dct"]

@@ -15,16 +15,56 @@ from functools import lru_cache
 import numpy as np
 import torch
 import torch.nn.functional as F
+from kornia.core import ImageModule
 from numpy.typing import NDArray
 from torch import Tensor
 
 from bioveil import _jit
 from bioveil.errors import BioveilError
+from bioveil.tensors import check_range
 from bioveil.transforms import dct_kernels as kernels
 
 BLOCK = kernels.BLOCK
 FREQUENCIES = BLOCK * BLOCK
 _FUSED_PARTS = 6  # of a batch, since fusing takes six times the memory of its result
+
+
+class Transform(ImageModule):
+    """A kornia module on RGB (B, 3, H, W) in 0..255. kornia has no DCT or LBP of its own."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # Otherwise kornia would keep the last output, which for a training batch is a gigabyte.
+        self.disable_features = True
+
+
+class BlockDCT(Transform):
+    """-> (B, 192, H, W): the 64 frequencies of Y, then of Cb and of Cr. Without `dc`, 189."""
+
+    def __init__(self, dc: bool = True) -> None:
+        super().__init__()
+        self.dc = dc
+
+    def forward(self, images: Tensor) -> Tensor:
+        return colour_coefficients(checked_rgb(images), first=0 if self.dc else 1).flatten(1, 2)
+
+
+class FusedDCT(Transform):
+    """-> (B, 63, H, W): at each AC frequency, the strongest of the three colours."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.fuse(checked_rgb(images)).ac()
+
+    def fuse(self, images: Tensor) -> "Fused":
+        """The coefficients of float32 images, to be ranked and chosen among."""
+        return Fused(images)
+
+
+def checked_rgb(images: Tensor) -> Tensor:
+    """`as_float_rgb`, which also refuses pixels in 0..1."""
+    if images.is_cpu:  # a training step must not wait for a GPU
+        check_range(images, 255, "The DCT or LBP")
+    return as_float_rgb(images)
 
 
 def as_float_rgb(images: Tensor) -> Tensor:
@@ -38,7 +78,11 @@ def as_float_rgb(images: Tensor) -> Tensor:
 
 
 def centred_ycbcr(images: Tensor) -> Tensor:
-    """Full-range JPEG YCbCr minus 128."""
+    """Full-range JPEG YCbCr minus 128.
+
+    kornia's conversion rounds JPEG's constants to three digits and gives grey a chroma, so it
+    would not reproduce DCTDP's coefficients.
+    """
     return torch.stack(kernels.ycbcr(*images.unbind(1)), 1)
 
 
@@ -52,9 +96,9 @@ def rgb_from_ycbcr(planes: Tensor) -> Tensor:
 def three_taps(size: int) -> Tensor:
     """float64 (8, size, 3): the weights of pixels i - 1, i and i + 1 in each frequency at i."""
     before, after = _taps(size, torch.device("cpu")).double()
-    own = -before - after
-    own[0] += kernels.DC_GAIN
-    return torch.stack([before, own, after], 2)
+    centre = -before - after
+    centre[0] += kernels.DC_GAIN
+    return torch.stack([before, centre, after], 2)
 
 
 def block_dct(images: Tensor) -> Tensor:

@@ -95,8 +95,8 @@ def _energy(plane: Floats, width: int) -> float:
         row = plane[start:]
         for j in range(width):
             sums[j] += row[j] * row[j]
-    for each in sums:
-        total += float(each)
+    for column in sums:
+        total += float(column)
     return total
 
 

@@ -4,14 +4,13 @@ B batch, H and W height and width.
 """
 
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from bioveil import _jit
 from bioveil.errors import BioveilError
-from bioveil.nn.pixels import warn_of_range
 from bioveil.transforms import dct, lbp
 
 ChannelOrder = Literal["image", "fitted"]
@@ -37,7 +36,7 @@ ROWS = {
 }
 
 
-class Encoder(nn.Module):
+class Encoder(dct.Transform):
     """RGB (B, 3, H, W) in 0..255 -> float32 (B, channels, H, W), before noise.
 
     Args:
@@ -57,6 +56,11 @@ class Encoder(nn.Module):
         self.row = row
         self.channels, self._frequencies, self._colour = ROWS[row]
         self.uses_colour = self._colour is not None
+        self.dct: Any = None
+        if row != "arcface":
+            self.dct = dct.BlockDCT(dc=False) if row == "dctdp" else dct.FusedDCT()
+        if self.uses_colour:
+            self.lbp: Any = lbp.LBP() if self._colour == "lbp" else lbp.DLBP()
         self._fixed = order == "fitted" and self.uses_colour
         self.needs_fit = self._fixed
         if self._fixed:
@@ -78,21 +82,18 @@ class Encoder(nn.Module):
             images = dct.as_float_rgb(batch.to(self.map_order.device))
             dc, energy = dct.Fused(images).dc_and_energies()
             energies.append(energy)
-            distances.append(lbp.dlbp_distances(self._codes(images), _luma(dc)).double())
+            codes = lbp.DLBP().codes(images, self.similarity)
+            distances.append(lbp.dlbp_distances(codes, _luma(dc)).double())
         self.frequency_order.copy_(_ranking(-torch.cat(energies).sum(0)))
         self.map_order.copy_(_ranking(torch.cat(distances).sum(0)))
         self.needs_fit = False
 
     def forward(self, images: Tensor) -> Tensor:
-        if images.is_cpu:  # a training step must not wait for a GPU
-            warn_of_range(images, 255, "A face encoder")
-        images = dct.as_float_rgb(images)
         if self.row == "arcface":
-            return (images / 127.5).sub_(1)
-        if self.row == "dctdp":
-            return dct.colour_coefficients(images, first=1).flatten(1, 2)
+            return (dct.checked_rgb(images) / 127.5).sub_(1)
         if self._colour is None:
-            return dct.Fused(images).ac()
+            return self.dct(images)  # type: ignore[no-any-return]
+        images = dct.checked_rgb(images)
         if self.needs_fit:
             raise BioveilError("This encoder has order='fitted': call its fit() before using it.")
         if self.channels < _AC and not _jit.runs_on(images):
@@ -109,16 +110,12 @@ class Encoder(nn.Module):
         _, energies = dct.Fused(dct.as_float_rgb(images)).dc_and_energies()
         return _ranking(-energies)[:, : self._frequencies]
 
-    def extra_repr(self) -> str:
-        return f"{self.row}, channels={self.channels}"
-
-    def _codes(self, images: Tensor) -> Tensor:
-        # On the CPU a few at a time, so that the planes reuse their memory.
-        parts = images.split(4 * torch.get_num_threads()) if _jit.runs_on(images) else [images]
-        return torch.cat([lbp.dlbp_codes(torch.cat([x, self.similarity(x)], 1)) for x in parts])
+    def __repr__(self) -> str:
+        # Without its steps, since a recogniser's fingerprint covers this text.
+        return f"{type(self).__name__}({self.row}, channels={self.channels})"
 
     def _hybrid(self, images: Tensor, colour: Colour) -> Tensor:
-        batch, kept, fused = len(images), self._frequencies, dct.Fused(images)
+        batch, kept, fused = len(images), self._frequencies, self.dct.fuse(images)
         if self._fixed:
             frequencies = self.frequency_order
         else:
@@ -127,10 +124,10 @@ class Encoder(nn.Module):
         out = fused.select(frequencies[..., :kept], self.channels)
         del fused  # which on a GPU holds every coefficient
         if colour == "lbp":
-            out[:, kept:] = lbp.lbp(images)
+            out[:, kept:] = self.lbp(images)
             return out
 
-        codes = self._codes(images)
+        codes = self.lbp.codes(images, self.similarity)
         order = self.map_order if self._fixed else _ranking(lbp.dlbp_distances(codes, dc))
         # The nearest map shows the face best, and is dropped.
         chosen = order[..., 1 : 1 + kept].expand(batch, kept)

@@ -6,7 +6,7 @@ eight are non-zero. Map k is the sum of 2ⁿ over the neighbours n whose code is
 B batch, P planes, H and W height and width.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Literal, get_args
 
@@ -19,6 +19,7 @@ from torch import Tensor
 
 from bioveil import _jit
 from bioveil.errors import BioveilError
+from bioveil.transforms.dct import Transform, checked_rgb
 
 MAPS = 64
 # Clockwise from the top left, as offsets into an image padded by one pixel.
@@ -40,6 +41,29 @@ def relative_similarity(images: Tensor) -> Tensor:
     a, b = torch.stack([red, red, green], 1), torch.stack([green, blue, blue], 1)
     least = torch.minimum(a, b)
     return a.sub_(b).abs_().div_(least.add_(1))
+
+
+class LBP(Transform):
+    """-> (B, 3, H, W): the pattern of each colour, from 0 to 255."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        return lbp(checked_rgb(images)).float()
+
+
+class DLBP(Transform):
+    """-> (B, 64, H, W): the decoded patterns of R, G, B and their three `relative_similarity`."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        images = checked_rgb(images)
+        maps = _jit.empty(images, len(images), MAPS, *images.shape[2:])
+        every = torch.arange(MAPS, device=images.device).expand(len(images), MAPS)
+        return put_dlbp_maps(maps, self.codes(images, relative_similarity), every)
+
+    def codes(self, images: Tensor, similarity: Callable[[Tensor], Tensor]) -> Tensor:
+        """The maps of float32 images as uint8 codes (B, 8, H, W), to be ranked and chosen among."""
+        # On the CPU a few at a time, so that the planes reuse their memory.
+        parts = images.split(4 * torch.get_num_threads()) if _jit.runs_on(images) else [images]
+        return torch.cat([dlbp_codes(torch.cat([part, similarity(part)], 1)) for part in parts])
 
 
 def lbp(planes: Tensor) -> Tensor:

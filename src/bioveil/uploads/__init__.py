@@ -1,10 +1,8 @@
 """What a face client sends in place of its image."""
 
 from bioveil.uploads.base import UploadProtection
-from bioveil.uploads.floors import BlockShuffle, Blur, Pixelate
 from bioveil.uploads.hfcf import NoisyEncoding
-from bioveil.uploads.minusface import MinusFace
-from bioveil.uploads.partialface import PartialFace
+from bioveil.uploads.rivals import BlockShuffle, Blur, MinusFace, PartialFace, Pixelate
 
 __all__ = [
     "BlockShuffle",

@@ -3,28 +3,32 @@
 B batch, H and W height and width.
 """
 
+import random
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from bioveil.errors import BioveilError
-from bioveil.nn.pixels import warn_of_range
-from bioveil.uploads.seeding import seeded
+from bioveil.tensors import check_range
 
 
 class UploadProtection(nn.Module, ABC):
     """Write `forward`, and set `channels`. Its parameters are trained with the recogniser's.
 
     Attributes:
+        row: The name of a built-in one in a table.
         batch_labels: The labels during a training step, and otherwise None.
         run_epochs: The run's `max_epochs`, once training has started.
         training_only: A module that `loss` alone needs, if any. It is never exported.
     """
 
+    row: str
     channels: int = 3
     batch_labels: Tensor | None = None
     run_epochs: int = 0
@@ -58,7 +62,7 @@ class UploadProtection(nn.Module, ABC):
     def encode(self, images: Tensor) -> Tensor:
         """The fixed first step, which the DataModule runs without gradients."""
         if images.is_cpu:
-            warn_of_range(images, 255, type(self).__name__)
+            check_range(images, 255, type(self).__name__)
         return images.float()
 
     def send(self, encoded: Tensor, seeds: Tensor | None) -> Tensor:
@@ -77,11 +81,89 @@ class UploadProtection(nn.Module, ABC):
     @torch.no_grad()
     def upload(self, images: Tensor, seeds: Tensor | None = None) -> Tensor:
         """What a client sends. Without `seeds`, the operating system supplies the randomness."""
-        return seeded(
-            lambda part, own: self.send(self.encode(part), None if seeds is None else own),
-            images,
-            _secret_seeds(len(images)) if seeds is None else seeds,
-        )
+
+        def send(part: Tensor, its_seeds: Tensor) -> Tensor:
+            return self.send(self.encode(part), None if seeds is None else its_seeds)
+
+        return seeded(send, images, _secret_seeds(len(images)) if seeds is None else seeds)
+
+
+class Intercepted(UploadProtection):
+    """The upload of a model that protects in a `forward` of its own: what reaches its backbone."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: Tensor, seeds: Tensor | None = None) -> Tensor:
+        return self.send(self.encode(images), seeds)
+
+    def encode(self, images: Tensor) -> Tensor:
+        return self.model.encoder(images)  # type: ignore[no-any-return]
+
+    def send(self, encoded: Tensor, seeds: Tensor | None) -> Tensor:
+        with inputs_of(self.model.backbone, stop=True) as uploads:
+            self.model(encoded, *([] if seeds is None else [seeds]))
+        if not uploads:
+            raise BioveilError("The model's forward must pass the upload to its `backbone`.")
+        return uploads[0]
+
+
+class _Reached(Exception):
+    """The rest is the server's work."""
+
+
+@contextmanager
+def inputs_of(backbone: nn.Module, stop: bool = False) -> Iterator[list[Tensor]]:
+    """List what `backbone` is called with. With `stop`, the first call ends the block."""
+    inputs: list[Tensor] = []
+
+    def note(_: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+        inputs.append(arguments[0])
+        if stop:
+            raise _Reached
+
+    with backbone.register_forward_pre_hook(note), suppress(_Reached):
+        yield inputs
+
+
+def seeded(function: Callable[[Tensor, Tensor], Tensor], images: Tensor, seeds: Tensor) -> Tensor:
+    """`function(images, seeds)`, repeated image by image if it draws from a global generator.
+
+    The generators of torch, numpy and Python are left as they were.
+    """
+    generators = [torch.default_generator]
+    if images.is_cuda:
+        generators.append(torch.cuda.default_generators[images.device.index])
+
+    def states() -> Any:
+        _, words, *place = np.random.get_state()
+        torchs = [generator.get_state().numpy().tobytes() for generator in generators]
+        return torchs, random.getstate(), ("MT19937", np.asarray(words).tolist(), *place)
+
+    before = states()
+    result = function(images, seeds)
+    if states() == before:
+        return result
+    parts = []
+    for image, seed in zip(images.split(1), seeds.split(1), strict=True):
+        for generator in generators:
+            generator.manual_seed(int(seed))
+        random.seed(int(seed))
+        np.random.seed(int(seed) % (1 << 32))
+        parts.append(function(image, seed))
+    for generator, state in zip(generators, before[0], strict=True):
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    random.setstate(before[1])
+    np.random.set_state(before[2])
+    return torch.cat(parts)
+
+
+def with_views(batch: dict[str, Tensor], encoder: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+    """An evaluation batch, with its `image` encoded as `inputs` and as `mirrored`."""
+    images, seeds = batch["image"], 2 * batch["seed"]
+    views = {"inputs": (images, seeds), "mirrored": (images.flip(-1), seeds + 1)}
+    return batch | {name: seeded(lambda x, _: encoder(x), *view) for name, view in views.items()}
 
 
 def _secret_seeds(count: int) -> Tensor:

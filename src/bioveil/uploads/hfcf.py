@@ -6,14 +6,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from bioveil.components import Component, instantiate, is_custom
+from bioveil.components import Component, instantiate, is_custom, is_own
 from bioveil.errors import BioveilError
-from bioveil.nn import LaplaceNoise
+from bioveil.nn.noise import LaplaceNoise
 from bioveil.transforms.encoder import ChannelOrder, Encoder
 from bioveil.uploads.base import UploadProtection
 
 
 def build_encoder(encoder: Component, order: ChannelOrder = "image") -> nn.Module:
+    """A row's `Encoder`, or a user's module with its parameters frozen."""
     if not is_custom(encoder):
         return Encoder(str(encoder), order)
     module: nn.Module = instantiate("encoder", encoder, nn.Module)
@@ -34,6 +35,7 @@ class NoisyEncoding(UploadProtection):
         super().__init__()
         self.encoder: Any = encoder
         self.noise, self.channels = noise, getattr(encoder, "channels", 0)
+        self.row = type(encoder).__name__ if is_own(encoder) else getattr(encoder, "row", "")
 
     def forward(self, images: Tensor, seeds: Tensor | None = None) -> Tensor:
         return self.send(self.encode(images), seeds)

@@ -1,0 +1,63 @@
+"""What every model needs of tensors: a fingerprint, full precision and the right pixel range."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bioveil.errors import BioveilError
+
+
+def fingerprint(state: Mapping[str, Any]) -> str:
+    """Hash a state dict. Galleries store the hash, so neither it nor a key's name may change."""
+    digest = hashlib.sha256()
+    for name, tensor in state.items():
+        if isinstance(tensor, Tensor):
+            digest.update(name.encode())
+            digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+    return digest.hexdigest()[:32]
+
+
+@contextmanager
+def exact(device: torch.device) -> Iterator[None]:
+    """Compute in plain float32, as every evaluation does.
+
+    The rounding of half precision and TF32 varies with the batch size, and rates would too.
+    """
+    precision = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        with (
+            torch.autocast(device.type, enabled=False),
+            torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False),
+        ):
+            yield
+    finally:
+        torch.set_float32_matmul_precision(precision)
+
+
+def check_range(images: Tensor, top: int, what: str) -> None:
+    """Refuse if `what`, which takes 0..`top`, is plainly given the other range. `top` is 1 or 255.
+
+    A GPU's images are read only while gradients are off, so that no training step waits for them.
+    """
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined]
+        return
+    if not images.is_cpu and (images.is_meta or torch.is_grad_enabled()):
+        return
+    if images.requires_grad or not images.numel():  # an optimiser's images may lie anywhere
+        return
+    # Standardised images and residuals leave 0..1 too, but their mean stays near 0.
+    if top == 1 and images.mean(dtype=torch.float32) > 2 and images.min() >= -1:
+        seen, remedy = "0..255", "Divide"
+    # A photo that is nearly black has whole numbers.
+    elif top == 255 and images.is_floating_point() and images.max() <= 1 and images.frac().any():
+        seen, remedy = "0..1", "Multiply"
+    else:
+        return
+    raise BioveilError(
+        f"{what} takes pixels in 0..{top}, and these look like {seen}. {remedy} them by 255."
+    )

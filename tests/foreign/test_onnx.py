@@ -1,0 +1,282 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import huggingface_hub
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+import torch.nn.functional as F
+from foreign_models import ARCHITECTURES, export_onnx, write_onnx
+from onnx import TensorProto, helper, numpy_helper
+from onnxruntime.quantization import QuantFormat, quantize_dynamic, quantize_static
+from PIL import Image
+
+from bioveil.errors import BioveilError
+from bioveil.foreign import model_file, trial
+from bioveil.foreign.network import ForeignNetwork
+from bioveil.recognizers import load_recognizer
+
+IMAGES = torch.randint(256, (5, 3, 16, 16), generator=torch.Generator().manual_seed(0)).float()
+USUAL = IMAGES / 127.5 - 1
+node = helper.make_node
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_trial(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
+
+
+def by_the_runtime(path, inputs):
+    session = onnxruntime.InferenceSession(path)
+    name = session.get_inputs()[0].name
+    return torch.tensor(
+        np.concatenate([session.run(None, {name: x[None]})[0] for x in inputs.numpy()])
+    )
+
+
+def rewritten(source, path, front=(), back=(), constants=(), shape=None, kind=TensorProto.FLOAT):
+    """`front` leads from `fed` to `scaled`. `back` leads from `vector` to its last node's outputs."""
+    model = onnx.load(source)
+    graph, nodes = model.graph, list(model.graph.node)
+    first = graph.input[0]
+    if front:
+        nodes = [*front, node("Identity", ["scaled"], [first.name]), *nodes]
+    dims = shape or [dim.dim_value or "batch" for dim in first.type.tensor_type.shape.dim]
+    first.CopyFrom(helper.make_tensor_value_info("fed" if front else first.name, kind, dims))
+    if back:
+        nodes += [node("Identity", [graph.output.pop().name], ["vector"]), *back]
+        names = [name for step in back for name in step.output]
+        graph.output.extend(
+            helper.make_tensor_value_info(n, TensorProto.FLOAT, None) for n in names
+        )
+    nodes = [
+        helper.make_node("Constant", [], [name], value=numpy_helper.from_array(value))
+        for name, value in dict(constants).items()
+    ] + nodes
+    copies = [onnx.NodeProto.FromString(step.SerializeToString()) for step in nodes]
+    del graph.node[:]
+    graph.node.extend(copies)
+    onnx.save(model, path)
+    return path
+
+
+def scaling(low, high):
+    """The options of `rewritten` for a model that takes this range."""
+    front = node("Add", ["fed", "shift"], ["centred"]), node("Mul", ["centred", "by"], ["scaled"])
+    constants = {"shift": np.float32(-(low + high) / 2), "by": np.float32(2 / (high - low))}
+    return {"front": front, "constants": {k: np.array(v) for k, v in constants.items()}}
+
+
+SWAPPED = {
+    "front": [node("Gather", ["fed", "colours"], ["scaled"], axis=1)],
+    "constants": {"colours": np.array([2, 1, 0])},
+}
+ONE_ROW = {
+    "back": [node("Reshape", ["vector", "row"], ["out"])],
+    "constants": {"row": np.array([1, -1])},
+}
+SIGNATURES = {
+    "norm first": {
+        "back": [
+            node("ReduceL2", ["vector"], ["norm"], axes=[1]),
+            node("Identity", ["vector"], ["out"]),
+        ]
+    },
+    "scores too": {
+        "back": [node("Softmax", ["vector"], ["scores"]), node("Identity", ["vector"], ["out"])]
+    },
+    "channels last": {
+        "front": [node("Transpose", ["fed"], ["scaled"], perm=[0, 3, 1, 2])],
+        "shape": ["n", 16, 16, 3],
+    },
+    "fixed batch": ONE_ROW | {"shape": [1, 3, 16, 16]},
+    "nominal batch": ONE_ROW,
+    "batch of three": {
+        "back": ONE_ROW["back"],
+        "constants": {"row": np.array([3, -1])},
+        "shape": [3, 3, 16, 16],
+    },
+    "adds its mean": scaling(0, 255),
+    "bytes": scaling(0, 255)
+    | {
+        "front": [
+            node("Cast", ["fed"], ["float"], to=1),
+            node("Add", ["float", "shift"], ["centred"]),
+            scaling(0, 255)["front"][1],
+        ],
+        "kind": TensorProto.UINT8,
+    },
+}
+
+
+@pytest.fixture(params=[1, 2], ids="{} threads".format)
+def _threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(
+    scope="module", params=[(a, o) for a in ARCHITECTURES for o in (11, 17, 20)], ids=str
+)
+def exported(request, tmp_path_factory):
+    return export_onnx(tmp_path_factory.mktemp("exported") / "model.onnx", *request.param)
+
+
+@pytest.mark.usefixtures("_threads")
+def test_torchs_exports_embed_as_onnx_runtime_does(exported):
+    torch.testing.assert_close(
+        load_recognizer(exported)(IMAGES), by_the_runtime(exported, USUAL), atol=1e-4, rtol=0
+    )
+
+
+def test_torchs_exports_can_be_trained(exported):
+    student = ForeignNetwork(model_file.read(exported), trainable=True)
+    expected = by_the_runtime(exported, USUAL)
+    torch.testing.assert_close(student(IMAGES), expected, atol=1e-4, rtol=0)
+    assert not getattr(student.body, "batch", 0)  # whole batches, and not image by image
+    optimizer, images = (
+        torch.optim.Adam(student.parameters(), 3e-3),
+        IMAGES.clone().requires_grad_(),
+    )
+    for _ in range(60):  # to give each image its neighbour's embedding
+        loss = 1 - F.cosine_similarity(student(images), expected.roll(1, 0)).mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    assert F.cosine_similarity(student(IMAGES), expected.roll(1, 0)).min() > 0.95
+    assert images.grad.any()
+
+
+@pytest.mark.usefixtures("_threads")
+@pytest.mark.parametrize("signature", SIGNATURES)
+def test_other_signatures_embed_and_train_as_the_plain_graph_does(signature):
+    expected = by_the_runtime(write_onnx("plain.onnx"), USUAL)
+    model = rewritten("plain.onnx", "other.onnx", **SIGNATURES[signature])
+    torch.testing.assert_close(load_recognizer(model)(IMAGES), expected, atol=1e-4, rtol=0)
+    student = ForeignNetwork(model_file.read(model), trainable=True)
+    torch.testing.assert_close(student(IMAGES), expected, atol=1e-4, rtol=0)
+
+
+def test_what_a_file_leaves_open_is_asked_for():
+    expected = by_the_runtime(write_onnx("plain.onnx"), USUAL)
+    two = [node("Abs", ["vector"], ["other"]), node("Identity", ["vector"], ["out"])]
+    for model, option in (
+        (rewritten("plain.onnx", "open.onnx", shape=[-1, 3, -1, -1]), ",size=16"),
+        (rewritten("plain.onnx", "two.onnx", back=two), ",output=2"),
+    ):
+        with pytest.raises(BioveilError, match=option[:-2]):
+            load_recognizer(model)
+        torch.testing.assert_close(
+            load_recognizer(model + option)(IMAGES), expected, atol=1e-4, rtol=0
+        )
+    with pytest.raises(BioveilError, match="images of 32 pixels"):
+        load_recognizer("open.onnx,size=32")
+
+
+def test_quantised_graphs_embed_and_cannot_teach():
+    class Samples:
+        left = iter(IMAGES.split(1))
+
+        def get_next(self):
+            return next(({"fed": image.numpy()} for image in self.left), None)
+
+    rewritten(write_onnx("plain.onnx"), "float.onnx", **scaling(0, 255))
+    quantize_static("float.onnx", "static.onnx", Samples(), quant_format=QuantFormat.QDQ)
+    quantize_dynamic("float.onnx", "dynamic.onnx", op_types_to_quantize=["MatMul"])
+    for model in "static.onnx", "dynamic.onnx":
+        torch.testing.assert_close(load_recognizer(model)(IMAGES), by_the_runtime(model, IMAGES))
+        with pytest.raises(BioveilError, match=r"QuantizeLinear.*A teacher needs float weights"):
+            ForeignNetwork(model_file.read(model), trainable=True)
+
+
+def test_weights_beside_the_graph_are_found_here_and_on_the_hub(monkeypatch):
+    expected = by_the_runtime(write_onnx("plain.onnx"), USUAL)
+    for folder in "blobs", "snapshot":
+        Path(folder).mkdir()
+    external = {"save_as_external_data": True, "location": "a.data", "size_threshold": 64}
+    onnx.save(onnx.load("plain.onnx"), "blobs/a.onnx", **external)
+    asked = []
+
+    def download(repository, file, revision):  # as the hub's cache has it
+        asked.append((repository, file, revision))
+        link = Path("snapshot", Path(file).name)
+        link.symlink_to(Path("blobs", link.name).rename(f"blobs/{len(asked)}").absolute())
+        return str(link)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    for model in "blobs/a.onnx", "hf://owner/faces@refs/pr/1/onnx/a.onnx", "snapshot/a.onnx":
+        torch.testing.assert_close(load_recognizer(model)(IMAGES), expected, atol=1e-4, rtol=0)
+    assert asked == [("owner/faces", f"onnx/a.{end}", "refs/pr/1") for end in ("onnx", "data")]
+    Path("snapshot/a.data").unlink()
+    with pytest.raises(BioveilError, match=r"keeps its weights in a\.data"):
+        load_recognizer("snapshot/a.onnx")
+    Path("snapshot/a.data").symlink_to(Path("plain.onnx").absolute())
+    with pytest.raises(BioveilError, match="links to another folder"):
+        load_recognizer("snapshot/a.onnx")
+
+
+def photos(benchmarks, names):
+    pixels = np.stack([Image.open(benchmarks("lfw") / name) for name in names])
+    return torch.from_numpy(pixels).permute(0, 3, 1, 2).float()
+
+
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        ("mbf", SWAPPED),
+        ("mobilefacenet", scaling(0, 1)),
+        ("dlib_resnet", {}),
+        ("dlib_resnet", scaling(0, 255)),
+        ("dlib_resnet", scaling(-127.5, 127.5)),
+    ],
+)
+def test_a_real_models_range_and_order_are_found_by_trial(benchmarks, name, form):
+    source = benchmarks(f"models/{name}.onnx")
+    faces = photos(benchmarks, sorted(benchmarks("lfw").absolute().glob("Aa*/*"))[:3])
+    embeddings = load_recognizer(rewritten(source, "model.onnx", **form))(faces)
+    torch.testing.assert_close(
+        embeddings, by_the_runtime(source, faces / 127.5 - 1), atol=1e-3, rtol=0
+    )
+
+
+def test_an_order_that_the_trial_cannot_tell_is_asked_for(benchmarks):
+    blueprint = model_file.read(f"{benchmarks('models/dlib_resnet.onnx')},range=-1:1")
+    network = ForeignNetwork(blueprint | {"order": "rgb"})
+
+    def either_way(inputs):  # half of it is RGB, and half BGR
+        return torch.cat([network(127.5 * (x + 1)) for x in (inputs, inputs.flip(1))], 1)
+
+    with pytest.raises(BioveilError, match="order=rgb or ,order=bgr"):
+        trial.settle(blueprint, either_way)
+
+
+def test_a_stored_fingerprint_keeps_its_range_and_order_without_a_trial(monkeypatch):
+    stored = load_recognizer(write_onnx("a.onnx") + ",order=bgr,range=0:1").fingerprint
+    tried = load_recognizer("a.onnx")
+    assert tried.fingerprint != stored
+    assert not tried.made(stored)  # what it has embedded so far would no longer match
+    monkeypatch.delattr(trial, "settle")
+    model = load_recognizer("a.onnx")
+    assert not model.made("0" * 32)
+    assert model.made(stored)
+    torch.testing.assert_close(
+        model(IMAGES), by_the_runtime("a.onnx", IMAGES.flip(1) / 255), atol=1e-4, rtol=0
+    )
+
+
+def test_an_onnx_recogniser_needs_none_of_the_training_libraries():
+    code = f"""
+import sys, torch
+from bioveil.recognizers import load_recognizer
+load_recognizer({write_onnx("a.onnx")!r}).embed(torch.full((1, 3, 16, 16), 9.0))
+print(*sys.modules)"""
+    loaded = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, check=True, text=True
+    )
+    heavy = {"lightning", "timm", "onnx2torch", "kornia", "numba", "torchvision", "pandas"}
+    assert heavy & set(loaded.stdout.split()) == set()
