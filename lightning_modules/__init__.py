@@ -6,6 +6,7 @@ from bioveil.lightning_modules.edges import EdgeDetector
 from bioveil.lightning_modules.face import FaceRecognizer
 from bioveil.lightning_modules.federation import Federation
 from bioveil.lightning_modules.inversion import Inversion
+from bioveil.lightning_modules.palm import PalmModel
 
 __all__ = [
     "AdaptedRecognizer",
@@ -14,4 +15,5 @@ __all__ = [
     "FaceRecognizer",
     "Federation",
     "Inversion",
+    "PalmModel",
 ]

@@ -12,7 +12,7 @@ from lightning import LightningModule
 from bioveil.components import class_path, resolve
 from bioveil.errors import BioveilError
 from bioveil.files import check_format, read_checkpoint
-from bioveil.runs.identity import ADDED
+from bioveil.upgrade import ADDED
 
 CHECKPOINT_FORMAT = 1
 _FACE = "face"  # the kind of a checkpoint that names none

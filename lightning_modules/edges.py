@@ -11,7 +11,7 @@ from bioveil.errors import BioveilError, require_at_least
 from bioveil.files import read_checkpoint
 from bioveil.lightning_modules import checkpoints
 from bioveil.nn.optim import step_schedule
-from bioveil.nn.palm.hed import HED, balanced_edge_loss
+from bioveil.nn.palm.decoupled import HED, balanced_edge_loss
 from bioveil.tensors import exact
 
 

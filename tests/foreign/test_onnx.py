@@ -38,7 +38,7 @@ def by_the_runtime(path, inputs):
 
 
 def rewritten(source, path, front=(), back=(), constants=(), shape=None, kind=TensorProto.FLOAT):
-    """`front` leads from `fed` to `scaled`. `back` leads from `vector` to its last node's outputs."""
+    """`front` leads from `fed` to `scaled`. `back` leads from `vector` to the outputs."""
     model = onnx.load(source)
     graph, nodes = model.graph, list(model.graph.node)
     first = graph.input[0]

@@ -10,10 +10,10 @@ from torch import Tensor
 from bioveil import files
 from bioveil.datamodules.formats.image_set import pixel_seed
 from bioveil.errors import BioveilError
-from bioveil.lightning_modules import FaceRecognizer, Federation, checkpoints
-from bioveil.lightning_modules.federation import embedding_fingerprint
+from bioveil.lightning_modules import FaceRecognizer, PalmModel, checkpoints
+from bioveil.lightning_modules.palm import embedding_fingerprint
 from bioveil.recognizers.base import CALIBRATE, Recognizer
-from bioveil.runs.records import EMBEDDINGS_FORMAT
+from bioveil.results.records import EMBEDDINGS_FORMAT
 from bioveil.tensors import exact, fingerprint
 from bioveil.uploads.base import with_views
 
@@ -80,12 +80,13 @@ class TrainedPalms(Trained):
     def __init__(self, saved: dict[str, Any], checkpoint: Path, client: str | None) -> None:
         names = saved["palm_data"]["clients"]
         spelt = [name for name in names if name.casefold() == (client or "").casefold()]
-        if not spelt and (client or len(names) > 1):
+        several = len(names) > 1 and not saved.get("one_model")
+        if not spelt and (client or several):
             raise BioveilError(
                 f"Each client has its own model. Give --client one of: {', '.join(names)}."
             )
-        federation = checkpoints.load(saved, checkpoint, "palm", Federation)
-        super().__init__(saved, checkpoint, federation.network_of(saved, (spelt or names)[0]))
+        model = checkpoints.load(saved, checkpoint, "palm", PalmModel)
+        super().__init__(saved, checkpoint, model.network_of(saved, (spelt or names)[0]))
         self.client = (spelt or names)[0]
         self.size, self.seen = saved["palm_data"]["image_size"], saved["palm_data"]["palms"]
         # Release 0.1.0's galleries hold the hash of every tensor, BatchNorm's counters included.

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 
 from bioveil.components import Component, instantiate, is_own
 from bioveil.errors import BioveilError
-from bioveil.federated.data import JOINED, Part
-from bioveil.lightning_modules.federation import ClientOutputs, Federation
+from bioveil.federated.client import Part
+from bioveil.lightning_modules.federation import Federation
+from bioveil.lightning_modules.palm import ClientOutputs
+from bioveil.metrics.palms import JOINED
 from bioveil.metrics.protocols import EvaluationSet, evenly
 from bioveil.recognizers.base import Recognizer
 from bioveil.recognizers.loader import load_recognizer

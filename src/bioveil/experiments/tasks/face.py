@@ -47,8 +47,8 @@ class FaceTask(Task):
     resumes_within_epochs = True
 
     def method(self, model: Any) -> str:
-        part = getattr(model, "upload_protection", None) or getattr(model, "encoder", None)
-        return getattr(None if is_own(part) else part, "row", type(part).__name__)
+        protection = model.protection
+        return type(protection).__name__ if is_own(protection) else str(protection.row)
 
     def check(self, command: str, cli: Any) -> None:
         if isinstance(data := cli.datamodule, PalmDataModule | BSDSDataModule):
