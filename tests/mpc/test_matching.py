@@ -155,14 +155,6 @@ def test_ties_go_to_the_first_row_and_the_threshold_itself_passes(threshold, exp
         assert client.decisions(torch.tensor([[1.0, 0], [-1, 0], [0, 1]])).tolist() == expected
 
 
-@pytest.mark.slow
-def test_the_last_row_that_the_limit_allows_can_win():
-    gallery = -torch.ones(ring.MAX_ROWS, 1)
-    gallery[-1] = 1
-    with threaded(gallery, "decision", 0.5) as client:
-        assert client.decisions(torch.tensor([[1.0], [-1]])).tolist() == [ring.MAX_ROWS - 1, 0]
-
-
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
 def test_products_wrap_as_python_integers_do(dtype):
     half = -torch.iinfo(dtype).min

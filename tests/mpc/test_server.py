@@ -1,6 +1,7 @@
 """What a server keeps from one session to the next: its threshold, its masks and its counts."""
 
 import time
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from parties import cosines, visit
 
+from bioveil.audit.sealed import session
 from bioveil.errors import BioveilError
 from bioveil.mpc.server import Ledger, Server
 from bioveil.mpc.templates import Enrolled, GalleryFiles, Source
@@ -134,3 +136,16 @@ def test_the_server_sets_its_threshold_and_raises_it_as_the_gallery_grows(tmp_pa
             assert client.decisions(owners).tolist() == list(range(20))
             np.save("later.npy", gallery[20:])
     assert (cosines(strangers, gallery).max(1) >= first).mean() > 0.02  # had it stayed
+
+
+@pytest.mark.parametrize(("rows", "queries"), [(511, 1100), (2**20 - 1, 2)])
+def test_a_session_keeps_within_its_memory_at_the_largest_batch_and_gallery(rows, queries):
+    gallery = -torch.ones(rows, 1)
+    gallery[-1] = 1
+    with session(gallery, 0.5) as (client, _):
+        tracemalloc.start()  # it sees numpy's arrays, of all three parties
+        answers = client.decisions(torch.ones(queries, 1))
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert answers.tolist() == [rows - 1] * queries
+    assert peak < 170e6

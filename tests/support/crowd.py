@@ -12,14 +12,14 @@ import sys
 import numpy as np
 import torch
 
-from bioveil.mpc import connect, ring
+from bioveil.mpc import connect
 from bioveil.mpc.link import Link
 
 
 def visit(number, server, dealer, certificate):
     chance, transfer = random.Random(number), Link._transfer
     with connect(server, dealer, 60, certificate) as client:
-        steps = iter(range(chance.randrange(1, 30), -1, -1))
+        steps = iter(range(chance.randrange(1, 15), -1, -1))
 
         def failing(link, outgoing, incoming):
             if not next(steps):
@@ -35,7 +35,6 @@ def visit(number, server, dealer, certificate):
 
 if __name__ == "__main__":
     GALLERY = torch.from_numpy(np.load("gallery.npy"))
-    ring.load_kernel()
     for number in range(*map(int, sys.argv[4:])):
         if not (child := os.fork()):
             os._exit(0 if visit(number, *sys.argv[1:4]) else 1)
