@@ -1,15 +1,26 @@
-"""What release 0.1.0 stored opens whole. record.py says how it was made."""
+"""What release 0.1.0 stored opens whole. Its record.py, in git, says how it was made."""
 
 import csv
 import json
-import tarfile
+import shutil
 from pathlib import Path
 
 import onnxruntime
 import pytest
 import torch
 from fakes import write_people
-from released import EDGES, OWN, PALMS, SUBCLASS, TABLE
+from released import (
+    EDGES,
+    OWN,
+    PALMS,
+    SUBCLASS,
+    TABLE,
+    assert_same_embeddings,
+    checkpoints,
+    rates,
+    table_lines,
+    unpack,
+)
 
 from bioveil.cli import main
 from bioveil.deployment import ClientHalf, Embedder, Gallery
@@ -21,25 +32,14 @@ PHOTOS = ["people/Ash/1.png", "people/Birch/1.png"]
 
 @pytest.fixture(autouse=True)
 def _stored(_isolated):
-    with tarfile.open(Path(__file__).with_name("0.1.0.tar.xz")) as archive:
-        archive.extractall(filter="tar")
+    unpack("0.1.0")
 
 
-def rates(run, name="synthetic"):
-    found = json.loads(Path(run, "metrics.json").read_text())["sets"][name]["rates"]
-    return {rate: each["value"] for rate, each in found.items()}
-
-
-def checkpoints():
-    return {path: path.read_bytes() for path in Path().rglob("*.ckpt")}
-
-
-def test_a_table_finds_its_runs_and_gives_the_same_file(planned):
-    table = Path("runs/hfcf-table1-demo/table.csv")
-    before = table.read_bytes()
+def test_a_table_finds_its_runs_and_gives_the_same_rates(planned):
+    before = table_lines("runs/hfcf-table1-demo")
     assert planned(*TABLE) == []
     assert main(TABLE) == 0
-    assert table.read_bytes() == before
+    assert table_lines("runs/hfcf-table1-demo") == before
 
 
 @pytest.mark.parametrize("command", [PALMS, EDGES, SUBCLASS], ids=["palms", "edges", "subclass"])
@@ -64,12 +64,11 @@ def test_an_unfinished_run_resumes_to_the_releases_weights(capsys):
 
 
 @pytest.mark.parametrize("run", [FACE, PALM, "subclass"])
-def test_a_checkpoint_gives_its_stored_rates_again(run):
-    Path(run, "embeddings/synthetic.npz").unlink()
+def test_a_checkpoint_gives_its_stored_embeddings_again(run):
+    Path("stored").mkdir()
+    shutil.move(Path(run, "embeddings"), "stored/embeddings")  # or they would be reused
     assert main(["test", f"--ckpt_path={run}/checkpoints/best.ckpt", "--out=again"]) == 0
-    again, stored = rates("again"), rates(run)
-    # Another processor may round one of the few trials the other way.
-    assert {name: again[name] for name in stored} == pytest.approx(stored, abs=5)
+    assert_same_embeddings("stored", "again", "synthetic")
 
 
 def test_a_run_is_rescored_as_the_release_rescored_it():
@@ -94,6 +93,13 @@ def test_galleries_open_with_their_keys_and_models():
     )
     assert [match.nearest for match in found] == ["Ash", "Birch"]
     assert [match.score for match in found] == pytest.approx([1, 1], abs=1e-4)
+
+
+def test_a_gallery_is_backed_up_and_restored_whole():
+    before = Gallery("faces.db", Embedder(FACE), "faces.keys").identify(PHOTOS, fmr=0.1)
+    assert main(["backup", "faces.backup", "--gallery=faces.db", "--keys=faces.keys"]) == 0
+    assert main(["restore", "faces.backup", "--gallery=new.db", "--keys=new.keys"]) == 0
+    assert Gallery("new.db", Embedder(FACE), "new.keys").identify(PHOTOS, fmr=0.1) == before
 
 
 @pytest.mark.parametrize(("folder", "run"), [("halves", FACE), ("export", "whole/run-678c1145")])
