@@ -33,6 +33,7 @@ settings.load_profile("seeded")
 def _isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / ".data"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
     monkeypatch.setattr(index_cache, "folder", lambda: tmp_path / ".indices")
     torch.manual_seed(0)
 

@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from bioveil.errors import BioveilError
+from bioveil.upgrade import upgrade
 
 CHECKPOINTS = "checkpoints/best.ckpt", "checkpoints/last.ckpt"  # of a run, the preferred first
 _FULL = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
@@ -30,7 +31,8 @@ def make_folder(path: Path) -> None:
         return
     make_folder(path.parent)
     path.mkdir(stat.S_IRWXU, exist_ok=True)
-    if shared := _group_bits(path.parent):
+    shared = _group_bits(path.parent)
+    if shared:
         path.chmod(path.stat().st_mode | shared)
 
 
@@ -65,7 +67,8 @@ def replacing(path: Path, secret: bool = False) -> Iterator[Path]:
     try:
         make_folder(path.parent)
         temporary.touch(0o600)
-        if not secret and (shared := _group_bits(path.parent)):
+        shared = 0 if secret else _group_bits(path.parent)
+        if shared:
             temporary.chmod(0o600 | (shared & ~stat.S_IXGRP))
         yield temporary
         with temporary.open("rb+") as written:
@@ -144,7 +147,7 @@ def read_checkpoint(path: Path, option: str, mmap: bool = False) -> dict[str, An
         ) from error
     if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
         raise BioveilError(f"{path} is not a Lightning checkpoint.")
-    return checkpoint
+    return dict(upgrade(checkpoint))
 
 
 def check_format(what: Path | str, version: int, newest: int) -> None:

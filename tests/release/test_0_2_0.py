@@ -77,10 +77,9 @@ def test_a_checkpoint_gives_its_stored_embeddings_again(name, stored):
     assert_same_embeddings(stored / run, "again", TESTED[name])
 
 
-def test_a_foreign_model_gives_its_stored_embeddings_again(stored):
-    assert main([*RUNS["foreign"], "--out=foreign"]) == 0
-    assert table_lines("foreign") == table_lines(stored / "foreign")
+def test_a_foreign_model_gives_its_stored_embeddings_and_rates_again():
     assert main([*RUNS["foreign"], "--out=again"]) == 0
+    assert api.Run.open("again").metrics.equals(api.Run.open("foreign").metrics)
     assert_same_embeddings("foreign", "again", "lfw")
 
 
@@ -128,6 +127,9 @@ def test_the_exported_halves_are_their_models():
 
 def test_prepared_crops_and_records_are_kept():
     before = {path: path.read_bytes() for path in Path("crops").rglob("*.png")}
+    record = json.loads(Path("crops/prepared.json").read_text())
+    record["source"] = str(Path("photos").absolute())  # where the archive was unpacked
+    Path("crops/prepared.json").write_text(json.dumps(record))
     assert main(["prepare", "faces", "photos", "crops"]) == 0
     assert {path: path.read_bytes() for path in Path("crops").rglob("*.png")} == before
     assert list(index_faces(Path("records")).names) == ["Ash", "Birch"]
@@ -137,7 +139,13 @@ def test_prepared_crops_and_records_are_kept():
 def test_a_stopped_coordinator_and_its_site_resume_and_finish(tmp_path_factory):
     launcher = Launcher(tmp_path_factory.mktemp("logs"))
     serve = "serve", "--listen=127.0.0.1:17470", "--sites", "north", "--out=stopped/coordinator"
-    join = "join", "north", "--coordinator=127.0.0.1:17470", "--out=stopped/north", "--no-defence"
+    join = (
+        "join",
+        "north",
+        "--coordinator=127.0.0.1:17470",
+        "--out=stopped/north",
+        "--consent=undefended",
+    )
     parties = [launcher.start("federation", *command, *SITE) for command in (serve, join)]
     try:
         assert [party.wait() for party in parties] == [0, 0], [party.output for party in parties]
