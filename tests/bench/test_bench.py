@@ -2,14 +2,18 @@
 
 import itertools
 import json
+import re
 from pathlib import Path
 
 import pytest
 import torch
 
-from bioveil.bench import encoders, matching, scaling, search, templates, timers, training
+from bioveil.bench import encoders, matching, scaling, scoring, timers, training
+from bioveil.callbacks import Verification
 from bioveil.cli import main
+from bioveil.datamodules import FaceDataModule
 from bioveil.datamodules.formats import index_cache
+from bioveil.federated import AdaptPFL
 from bioveil.nn import LaplaceNoise
 from bioveil.transforms import Encoder
 
@@ -23,12 +27,27 @@ def place(request):
     return torch.device(request.param)
 
 
-def limits(lines):
-    assert all(line["ratio"] > 0 for line in lines)
-    assert all(
-        line["met"] == (line["ratio"] <= line["at most"]) for line in lines if line["at most"]
-    )
-    return [line["at most"] for line in lines]
+@pytest.fixture
+def slow(monkeypatch):
+    """Sets a clock by which all work takes a second. A call that is slowed takes `extra` more."""
+    ticks = itertools.count()
+    for module in timers, training:
+        monkeypatch.setattr(module, "now", lambda device: next(ticks))
+
+    def slow_down(owner, name, applies=lambda *_: True, extra=lambda *_: 9):
+        real = getattr(owner, name)
+
+        def slowed(*arguments):
+            list(itertools.islice(ticks, extra(*arguments) * applies(*arguments)))
+            return real(*arguments)
+
+        monkeypatch.setattr(owner, name, slowed)
+
+    return slow_down
+
+
+def verdicts(lines):
+    return [(line["ratio"], line["met"]) for line in lines]
 
 
 def test_the_baseline_computes_what_the_encoder_does(place):
@@ -47,23 +66,7 @@ def test_added_memory_is_that_of_the_work_alone(place):
     assert added == pytest.approx(120, abs=10)
 
 
-def test_a_slowdown_shows_in_its_own_line_alone_and_misses_its_limit(place, monkeypatch):
-    """On a clock by which all work takes a second, but for the slowed, which takes ten."""
-    ticks = itertools.count()
-    monkeypatch.setattr(timers, "now", lambda device: next(ticks))
-
-    def slow(owner, name, applies=lambda *_: True):
-        real = getattr(owner, name)
-
-        def slowed(*arguments):
-            list(itertools.islice(ticks, 9 * applies(*arguments)))
-            return real(*arguments)
-
-        monkeypatch.setattr(owner, name, slowed)
-
-    def verdicts(lines):
-        return [(line["ratio"], line["met"]) for line in lines]
-
+def test_a_slowdown_shows_in_its_own_line_alone_and_misses_its_limit(place, slow):
     slow(Encoder, "forward", lambda encoder, _: encoder.row == "dctdp-ff")
     lines = encoders.encoder(place, batch=2, size=8)
     assert [line["channels"] for line in lines] == [189, 63, 66, 63, 30, 126, 63]
@@ -72,32 +75,42 @@ def test_a_slowdown_shows_in_its_own_line_alone_and_misses_its_limit(place, monk
     slow(torch.distributions.Laplace, "sample")
     slow(LaplaceNoise, "forward", lambda noise, *_: noise.training)
     assert verdicts(encoders.noise(place, batch=2, size=8)) == [(1, False), *[(0.1, True)] * 2]
-    slow(search, "cosine_search")
-    lines = search.identification(place, rows=50, queries=20, size=16)
+    slow(scoring, "cosine_search")
+    lines = scoring.identification(place, rows=50, queries=20, size=16)
     assert verdicts(lines) == [(1, None), (10, False), (1, None), (1, None)]
     assert encoders.memory(place, batch=2, size=8)[5]["output MB"] == 2 * 126 * 64 * 4 / 1e6
 
 
 @pytest.mark.slow
-def test_a_step_and_a_round_take_turns_with_their_bare_loops(place, monkeypatch):
+def test_what_only_the_trainer_does_counts_against_a_step_and_a_round(place, slow, monkeypatch):
     monkeypatch.setattr(training, "keep_freed_memory", lambda: None)
-    assert limits(training.step(place, "iresnet-narrow", size=12, repeats=1)) == [1.1]
-    assert limits(training.federation(place, palms=8, repeats=2)) == [1.1, 1.1, None, 1.2]
+    slow(FaceDataModule, "on_after_batch_transfer")
+    assert verdicts(training.step(place, "iresnet-narrow", size=12, repeats=1)) == [(10, False)]
+    slow(AdaptPFL, "train", extra=lambda *_: 2)  # for each of four clients
+    lines = training.federation(place, palms=8, repeats=2)
+    assert verdicts(lines) == [(1, True), (1, True), (1, None), (9, False)]
 
 
-def test_ijb_is_scored_at_each_far_that_its_pairs_can_show(monkeypatch):
-    monkeypatch.setattr(templates, "keep_freed_memory", lambda: None)
-    lines = templates.ijb(CPU, shrink=100)
-    assert set(limits(lines)) == {1}
-    assert lines[0]["rates"] == 3  # of 1,565 pairs
+def test_ijb_is_scored_on_as_many_pairs_as_the_benchmark_has(monkeypatch):
+    monkeypatch.setattr(scoring, "keep_freed_memory", lambda: None)
+    scored, real = [], Verification.score
+
+    def score(self, dataset, *rest):
+        scored.append((len(dataset.files), *(len(pairs.mated) for pairs in dataset.pairs.values())))
+        return real(self, dataset, *rest)
+
+    monkeypatch.setattr(Verification, "score", score)
+    lines = scoring.ijb(CPU, shrink=100)
+    assert scored == [(469_375 // 100, 15_658_489 // 100**2)]
+    assert lines[0]["rates"] == 3  # so few pairs show no lower FAR
 
 
 @pytest.mark.slow
-def test_each_job_is_measured_at_both_sizes(place, monkeypatch):
+def test_a_job_that_grows_with_the_square_of_its_size_misses_its_limit(place, slow, monkeypatch):
     monkeypatch.setattr(index_cache, "LEAST_IMAGES", index_cache.LEAST_IMAGES)
-    lines = scaling.scaling(place, shrink=100)
-    assert [line["cost"] for line in lines] == ["seconds", "added MB"] * 7
-    assert all(line["ratio"] == line["10×"] / line["1×"] for line in lines[::2])
+    slow(scaling, "find_overlap", extra=lambda trained, tested: len(trained) ** 2)
+    timed = [line for line in scaling.scaling(place, shrink=100) if line["cost"] == "seconds"]
+    assert [line["job"] for line in timed if not line["met"]] == ["similar names, people"]
 
 
 @pytest.mark.slow
@@ -115,8 +128,8 @@ def test_the_command_prints_and_saves_its_lines(capsys):
     assert main(["bench", "startup", "--json=bench.json"]) == 0
     saved = json.loads(Path("bench.json").read_text())
     (line,) = saved["benchmarks"]["startup"]
-    assert (saved["device"], line["ratio"]) == ("cpu", line["seconds"] / 0.5)
-    assert "bioveil --help" in capsys.readouterr().out
+    assert saved["device"] == "cpu"
+    assert re.search(rf"bioveil --help +{line['seconds']:.2f} ", capsys.readouterr().out)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")

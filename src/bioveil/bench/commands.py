@@ -9,14 +9,14 @@ import torch
 
 from bioveil.bench.timers import Lines, held_to, medians, seconds
 from bioveil.errors import BioveilError
-from bioveil.experiments.jobs.job import BIOVEIL
+from bioveil.runs.jobs import BIOVEIL
 
 _CPU = torch.device("cpu")
 
 
 def startup(_: torch.device) -> Lines:
-    (own,) = medians(_CPU, 9, partial(_run, ["--help"], ".", {}))
-    return [_line("bioveil --help", own, allowed=0.5)]
+    (taken,) = medians(_CPU, 9, partial(_run, ["--help"], ".", {}))
+    return [_line("bioveil --help", taken, allowed=0.5)]
 
 
 def demo(device: torch.device) -> Lines:
@@ -24,13 +24,13 @@ def demo(device: torch.device) -> Lines:
     with tempfile.TemporaryDirectory() as folder:
         variables = {"NUMBA_CACHE_DIR": folder, "WANDB_MODE": "offline"}
         variables |= {"CUDA_VISIBLE_DEVICES": ""} if device.type == "cpu" else {}
-        own = seconds(_CPU, partial(_run, ["demo"], folder, variables))
-    return [_line("bioveil demo", own, allowed=300.0)]
+        taken = seconds(_CPU, partial(_run, ["demo"], folder, variables))
+    return [_line("bioveil demo", taken, allowed=300.0)]
 
 
-def _line(command: str, own: float, allowed: float) -> dict[str, object]:
-    line = {"command": command, "seconds": own, "allowed seconds": allowed}
-    return line | held_to(1.0, own / allowed)
+def _line(command: str, taken: float, allowed: float) -> dict[str, object]:
+    line = {"command": command, "seconds": taken, "allowed seconds": allowed}
+    return line | held_to(1.0, taken / allowed)
 
 
 def _run(arguments: list[str], folder: str, variables: dict[str, str]) -> None:

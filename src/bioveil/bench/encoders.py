@@ -53,11 +53,15 @@ def encoder(device: torch.device, batch: int = 32, size: int = 112) -> Lines:
         shape = batch, module.channels, size, size
         works = partial(module, images), partial(floor, module.channels)
         timings = medians(device, 15, *works, partial(torch.ones, shape, device=device))
-        own, least, plain = (1000 * each / batch for each in timings)
+        encoding, least, plain = (1000 * taken / batch for taken in timings)
         lines.append(
-            {"row": row, "channels": module.channels, "ms/image": own, "floor ms": least}
-            | {"torch.ones ms": plain, "literal DCT ms": literal, "times faster": literal / own}
-            | held_to(_TIME_LIMITS.get(row), own / least)
+            {"row": row, "channels": module.channels, "ms/image": encoding, "floor ms": least}
+            | {
+                "torch.ones ms": plain,
+                "literal DCT ms": literal,
+                "times faster": literal / encoding,
+            }
+            | held_to(_TIME_LIMITS.get(row), encoding / least)
         )
     return lines
 
@@ -87,12 +91,12 @@ def noise(device: torch.device, batch: int = 32, size: int = 112) -> Lines:
         "evaluation, seeded": partial(evaluating, x, torch.arange(batch, device=device)),
         "client, from the OS": partial(evaluating, x),
     }
-    stock, *own = medians(device, 3, partial(laplace.sample, (batch,)), *works.values())
+    stock, *timings = medians(device, 3, partial(laplace.sample, (batch,)), *works.values())
     return [
-        {"draws": name, "ms/image": 1000 * each / batch, "Laplace ms": 1000 * stock / batch}
-        | {"times faster": stock / each}
-        | held_to(1 / 3, each / stock)
-        for name, each in zip(works, own, strict=True)
+        {"draws": name, "ms/image": 1000 * taken / batch, "Laplace ms": 1000 * stock / batch}
+        | {"times faster": stock / taken}
+        | held_to(1 / 3, taken / stock)
+        for name, taken in zip(works, timings, strict=True)
     ]
 
 

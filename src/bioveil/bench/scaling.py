@@ -85,9 +85,10 @@ def _indexing(sizes: list[int]) -> Costs:
         def job(_: torch.device, size: int) -> Work:
             root = Path(folder, str(size))
             for person in range(size // _SHOTS):
-                (own := root / f"n{person:06}").mkdir(parents=True)
+                person_folder = root / f"n{person:06}"
+                person_folder.mkdir(parents=True)
                 for shot in range(_SHOTS):
-                    (own / f"{shot:04}_01.jpg").touch()
+                    (person_folder / f"{shot:04}_01.jpg").touch()
             return lambda: index_faces(root).fingerprint()
 
         return _costs(_CPU, job, sizes)
@@ -98,7 +99,8 @@ def _listing(sizes: list[int]) -> Costs:
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
 
         def job(_: torch.device, size: int) -> Work:
-            (root := Path(folder, str(size))).mkdir()
+            root = Path(folder, str(size))
+            root.mkdir()
             for number in range(0, size, 2):
                 (root / f"img{number}.jpg").touch()
             lines = (f"IMG{number}.JPG,{number // 10}\n" for number in range(size))
@@ -149,7 +151,7 @@ def _searches(device: torch.device, queries: int) -> Work:
 def _matching(sizes: list[int]) -> Costs:
     """A `fixed-gallery` query. Memory is the three parties', less theirs for two rows."""
     (_, idle), *costs = map(_session, [2, *sizes])
-    return [(each, held and idle and held - idle) for each, held in costs]
+    return [(taken, held and idle and held - idle) for taken, held in costs]
 
 
 def _session(rows: int) -> tuple[float, float | None]:
@@ -162,17 +164,17 @@ def _session(rows: int) -> tuple[float, float | None]:
             timings.extend(seconds(_CPU, partial(session.scores, gallery[:1])) for _ in range(31))
             others.extend(map(peak_megabytes, _children()))
 
-    own = added_megabytes(_CPU, work)
-    if own is None:
+    client = added_megabytes(_CPU, work)
+    if client is None:
         work()
-    return statistics.median(timings), None if own is None else own + sum(others)
+    return statistics.median(timings), None if client is None else client + sum(others)
 
 
 def _children() -> list[str]:
-    found = []
+    children = []
     for status in Path("/proc").glob("[0-9]*/status"):
         with suppress(OSError):  # it has ended
             text = status.read_bytes()
             if f"\nPPid:\t{os.getpid()}\n".encode() in text and b"VmHWM" in text:
-                found.append(status.parent.name)
-    return found
+                children.append(status.parent.name)
+    return children

@@ -39,7 +39,7 @@ def medians(device: torch.device, repeats: int, *works: Work) -> list[float]:
     """Seconds of each. They take turns, so that a machine's slow spell falls on all alike."""
     # The first turn compiles kernels and starts thread pools.
     _, *turns = ([seconds(device, work) for work in works] for _ in range(1 + repeats))
-    return [statistics.median(each) for each in zip(*turns, strict=True)]
+    return [statistics.median(timings) for timings in zip(*turns, strict=True)]
 
 
 def added_megabytes(device: torch.device, work: Work) -> float | None:

@@ -12,11 +12,11 @@ from lightning import Callback, LightningDataModule, LightningModule, Trainer
 from torch import Tensor, nn
 
 from bioveil.bench.timers import Lines, held_to, now, seconds
-from bioveil.callbacks.lifecycle.memory import keep_freed_memory
+from bioveil.callbacks.lifecycle.speed import keep_freed_memory
 from bioveil.datamodules import PalmAugmentation, SyntheticFaceDataModule, SyntheticPalmDataModule
-from bioveil.experiments.experiment import ignore_expected_warnings
 from bioveil.federated import AdaptPFL, Batch, Client, FedAvg
 from bioveil.lightning_modules import FaceRecognizer, Federation
+from bioveil.runs.parsing import ignore_expected_warnings
 
 _LIMIT, _ADAPTING_LIMIT = 1.1, 1.2
 _VGGFACE2_CLASSES = 8531
@@ -37,8 +37,8 @@ class _Turns(Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         device = pl_module.device
-        own = now(device) - self._resumed
-        self.turns.append((own, seconds(device, lambda: self._bare(batch))))
+        taken = now(device) - self._resumed
+        self.turns.append((taken, seconds(device, lambda: self._bare(batch))))
         self._resumed = now(device)
 
 
@@ -68,9 +68,9 @@ def _compare(
         callbacks=timer,
     ).fit(model, data)
     turns = timer.turns[1:]  # the first draws images and compiles kernels
-    own, plain = (statistics.median(each) for each in zip(*turns, strict=True))
+    taken, plain = (statistics.median(timings) for timings in zip(*turns, strict=True))
     ratio = statistics.median(first / second for first, second in turns)
-    return {"seconds": own, "bare seconds": plain} | held_to(limit, ratio)
+    return {"seconds": taken, "bare seconds": plain} | held_to(limit, ratio)
 
 
 def _autocast(device: torch.device) -> torch.autocast:
@@ -136,7 +136,7 @@ def _round(
         network = copy.deepcopy(model.coordinator.network).train()
         client = Client(network, lambda part: data.images(part, 0), model.settings)
         sets = (data.images("train", index) for index in range(len(data.client_names)))
-        return client, client.sgd(), [batch for each in sets for batch in each.shuffled(device)]
+        return client, client.sgd(), [batch for images in sets for batch in images.shuffled(device)]
 
     def bare(_: object) -> None:
         client, optimizer, batches = twin()

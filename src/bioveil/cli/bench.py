@@ -17,8 +17,8 @@ _BENCHMARKS = {
     "memory": "encoders",
     "noise": "encoders",
     "step": "training",
-    "identification": "search",
-    "ijb": "templates",
+    "identification": "scoring",
+    "ijb": "scoring",
     "federation": "training",
     "scaling": "scaling",
     "matching": "matching",
@@ -39,11 +39,12 @@ def add_command(commands: Any) -> None:
 
 
 def _run(options: argparse.Namespace) -> None:
-    if unknown := [name for name in options.names if name not in _BENCHMARKS]:
+    unknown = [name for name in options.names if name not in _BENCHMARKS]
+    if unknown:
         raise BioveilError(f"Unknown benchmark {unknown[0]}. Choose from {', '.join(_BENCHMARKS)}.")
     from bioveil import files
     from bioveil.reports.text import as_text
-    from bioveil.runs.environment import environment, why_no_gpu
+    from bioveil.results.environment import environment, why_no_gpu
 
     results: dict[str, Any] = {}
     record = {"format": BENCH_FORMAT, **environment(), "device": options.device}

@@ -1,23 +1,55 @@
-"""IJB-C at its full size, from its lists and saved embeddings to rates with intervals."""
+"""Scoring at the field's full sizes: a 1:N search and IJB-C, to rates with intervals."""
 
 import tempfile
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
-from bioveil.bench.timers import Lines, held_to, peak_megabytes
+from bioveil.bench.timers import Lines, added_megabytes, held_to, medians, peak_megabytes
 from bioveil.callbacks import Outputs, Verification
-from bioveil.callbacks.lifecycle.memory import keep_freed_memory
+from bioveil.callbacks.lifecycle.speed import keep_freed_memory
 from bioveil.datamodules import FaceDataModule
 from bioveil.datamodules.face.ijb import LISTS
 from bioveil.metrics import EvaluationSet
-from bioveil.runs.embeddings import find_embeddings, write_embeddings
+from bioveil.metrics.search import cosine_search, identification_rates
+from bioveil.protection import PolyProtect
+from bioveil.protection.scenarios import ProtectedGallery
+from bioveil.results.embeddings import find_embeddings, write_embeddings
 
-_SECONDS, _MEGABYTES = 120, 4000
+_LIMITS = {"bare product and top-k": None, "original": 1.25, "own-key": None, "stolen-key": None}
+_SECONDS, _MEGABYTES = 120, 4000  # for IJB-C
+
+
+def identification(
+    device: torch.device, rows: int = 85_742, queries: int = 1000, size: int = 512
+) -> Lines:
+    """The protected scenarios also draw the keys and enrol the gallery."""
+    gallery, mates = torch.randn(rows, size).to(device), torch.randperm(rows)[:queries].to(device)
+    probes = gallery[mates] + 4.5 * torch.randn(queries, size).to(device)
+
+    def evaluate(scenario: str) -> object:
+        if scenario == "original":
+            searches = cosine_search(probes, gallery, mates)
+        elif scenario.endswith("-key"):
+            protected = ProtectedGallery(PolyProtect(), gallery, seed=0)
+            search = protected.own_key if scenario == "own-key" else protected.stolen_key
+            searches = search(probes, mates)
+        else:
+            return (probes @ gallery.T).topk(10)
+        return identification_rates(searches, mates)
+
+    works = [partial(evaluate, scenario) for scenario in _LIMITS]
+    timings = medians(device, 9, *works[:2]) + medians(device, 1, *works[2:])
+    return [
+        {"scenario": scenario, "seconds": taken, "added MB": added_megabytes(device, work)}
+        | held_to(limit, taken / timings[0])
+        for (scenario, limit), taken, work in zip(_LIMITS.items(), timings, works, strict=True)
+    ]
 
 
 def ijb(_: torch.device, shrink: int = 1) -> Lines:
@@ -29,8 +61,8 @@ def ijb(_: torch.device, shrink: int = 1) -> Lines:
         _draw_lists(root / "ijb", people, probes, images, 15_658_489 // shrink**2)
         _save_embeddings(root, _read(root))
         wall, cpu = time.perf_counter(), time.process_time()
-        found = find_embeddings(root, _read(root), 0, "")
-        rates = Verification().score(*found, Outputs(root)) if found else {}
+        saved = find_embeddings(root, _read(root), 0, "")
+        rates = Verification().score(*saved, Outputs(root)) if saved else {}
         wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
     costs = {"seconds": (wall, _SECONDS), "CPU seconds": (cpu, _SECONDS)}
     if Path("/proc/self/status").exists():
@@ -63,10 +95,10 @@ def _draw_lists(root: Path, people: int, probes: int, images: int, pairs: int) -
     later = np.arange(people, count)
     with listed.open("w") as file:
         for person, share in enumerate(np.diff(np.arange(people + 1) * pairs // people)):
-            own = later % people == person
-            others = generator.choice(later[~own], share - own.sum(), replace=False)
-            for label, met in (1, later[own]), (0, others):
-                file.write("".join([f"{person} {each} {label}\n" for each in met.tolist()]))
+            mated = later % people == person
+            others = generator.choice(later[~mated], share - mated.sum(), replace=False)
+            for label, met in (1, later[mated]), (0, others):
+                file.write("".join([f"{person} {template} {label}\n" for template in met.tolist()]))
 
 
 def _save_embeddings(run: Path, dataset: EvaluationSet, size: int = 512) -> None:
