@@ -23,24 +23,24 @@ def instantiate(option: str, component: Component, base: type, *arguments: int) 
             f"{option} takes a built-in name, a class path, or a mapping with class_path and "
             f"init_args. Got {component!r}."
         )
-    found = resolve(option, spec["class_path"], base)
+    kind = resolve(option, spec["class_path"], base)
     try:
-        return found(*arguments, **spec.get("init_args", {}))
+        return kind(*arguments, **spec.get("init_args", {}))
     except TypeError as error:
         raise BioveilError(f"{option}: cannot build {spec['class_path']}: {error}.") from error
 
 
 def resolve(option: str, path: str, base: type) -> Any:
     try:
-        found = pkgutil.resolve_name(path)
+        kind = pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError, TypeError) as error:
         raise BioveilError(
             f"{option}: cannot import {path} ({error}). Install it or add it to PYTHONPATH."
         ) from error
     # The path may come from a checkpoint, and must not be able to call just anything.
-    if not (isinstance(found, type) and issubclass(found, base)):
+    if not (isinstance(kind, type) and issubclass(kind, base)):
         raise BioveilError(f"{option}: {path} is not a subclass of {class_path(base)}.")
-    return found
+    return kind
 
 
 def is_own(value: object) -> bool:

@@ -6,7 +6,7 @@ from torch import nn
 
 from bioveil.attacks import UpdateLeak
 from bioveil.attacks.gradients import Step, invert_update
-from bioveil.audit.palm.updates import SharedFeatures
+from bioveil.audit.updates import SharedFeatures
 from bioveil.datamodules.formats.image_set import square_pixels
 from bioveil.datamodules.palm.synthetic import draw_palm
 from bioveil.federated import FedFed, Networks

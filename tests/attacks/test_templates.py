@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from scipy import integrate, stats
 
 from bioveil.attacks.templates import Prior, with_keys, with_known_pairs, without_keys
-from bioveil.audit.face import templates
+from bioveil.audit import templates
 from bioveil.deployment.keys import protect
 from bioveil.metrics.leakage import linkability, match_rates, match_scores
 from bioveil.protection import PolyProtect, SignProjection
-from bioveil.runs.records import Outputs
+from bioveil.results.records import Outputs
 
 
 def people(count, size=128):

@@ -6,11 +6,10 @@ import torch
 from bioveil.attacks import least_squares
 from bioveil.attacks.base import LeftOut
 from bioveil.attacks.descent import Descent
-from bioveil.attacks.epsilon import epsilons, ranges
+from bioveil.attacks.epsilon import epsilons, nominal_budget, ranges
 from bioveil.attacks.least_squares import CoefficientSolver
-from bioveil.attacks.partial import PartialWhiteBox
-from bioveil.attacks.white_box import WhiteBox
-from bioveil.audit.reconstructions import black_box, learn
+from bioveil.attacks.white_box import PartialWhiteBox, WhiteBox
+from bioveil.audit.judge import black_box, learn
 from bioveil.datamodules.face.synthetic import draw_face
 from bioveil.datamodules.formats.image_set import square_pixels
 from bioveil.datamodules.formats.images import read_image
@@ -170,12 +169,14 @@ def test_no_two_images_differ_by_more_than_the_range(row):
     assert (encoded.amax(0) - encoded.amin(0) <= ranges(row, 4, 5) + 1e-3).all()
 
 
-def test_the_stated_epsilon_is_broken_by_two_faces_unless_the_noise_clips(faces):
+def test_the_nominal_budget_is_exceeded_by_two_faces_unless_the_noise_clips(faces):
     own, victims = faces
     encoder, shape = Encoder("hfcf-dlbp-concat"), (126, 16, 16)
     found = epsilons(encoder, LaplaceNoise(shape), victims)
-    assert found["stated"] == pytest.approx((4, 4, 4 * 126 * 256))
-    assert found["stated"].image < found["witnessed"].image < found["guaranteed"].image
+    nominal = nominal_budget(LaplaceNoise(shape))
+    assert nominal == pytest.approx((4, 4, 4 * 126 * 256))
+    assert set(found) == {"witnessed", "guaranteed"}
+    assert nominal.image < found["witnessed"].image < found["guaranteed"].image
 
     noise = LaplaceNoise(shape, sensitivity="fitted")
     noise.fit([encoder(own)])

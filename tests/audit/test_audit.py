@@ -1,3 +1,4 @@
+import base64
 import csv
 import io
 import json
@@ -12,7 +13,7 @@ from fakes import SMALL_FACES, SMALL_PALMS, UNTRACKED, write_people
 from foreign_models import write_onnx
 from formats import python2_bin
 
-from bioveil.audit.face.parts import REPEATED
+from bioveil.audit.faces import REPEATED
 from bioveil.cli import main
 from bioveil.datamodules.face.drawing import draw_face
 from bioveil.deployment import ClientHalf
@@ -50,13 +51,15 @@ def test_a_face_audit_trains_its_judge_and_joins_the_report(
     attacks = "white-box", "black-box", "identity", "server's model"
     assert linked["synthetic/linked"] == max(linked[f"synthetic/{a}/linked"] for a in attacks)
     page = Path("run/report.html").read_text()
-    for row in (
-        "ε guaranteed",
-        "PolyProtect, overlap 0, keys of 5",
-        "figures/upload.png",
-        "sealed, unmasked",
-    ):
+    for row in "ε guaranteed", "PolyProtect, overlap 0, keys of 5", "sealed, unmasked":
         assert row in page
+    assert {name.split("/")[0] for name in measures if "ε" in name} == {
+        "ε witnessed",
+        "ε guaranteed",
+    }
+    victims = base64.b64encode((folder / "figures/upload.png").read_bytes()).decode()
+    assert victims in Path("run/report-private.html").read_text()
+    assert victims not in page + (folder / "report.html").read_text()
     assert Path("run/metrics.json").read_bytes() == before
 
     assert "another run" in refused("audit", "run", "--judge=run")
@@ -84,6 +87,9 @@ def test_people_whom_the_run_or_its_judge_saw_are_no_victims(refused):
     with (audited("own")[0] / "scores/upload.csv").open() as file:
         assert {line["file"].split("/")[0] for line in csv.DictReader(file)} == {"Oak", "Pine"}
     assert "one model" in refused(*command, "--attacker=judges/checkpoints/last.ckpt")
+    for person in "Oak", "Pine":
+        shutil.move(f"moved/test/{person}", person)
+    assert "have not seen" in refused(*command)
     write_people(Path("moved/own"), ["Yew"])
     assert "not what own was trained on" in refused(*command)
 

@@ -13,18 +13,16 @@ from torch import nn
 
 from bioveil import api
 from bioveil.attacks import Attack
-from bioveil.audit.face.attacker import Attacker
-from bioveil.audit.face.linkage import UploadAudit
+from bioveil.audit.judge import Judge, People, Victims
+from bioveil.audit.linkage import Attacker, UploadAudit
 from bioveil.audit.options import AuditOptions
-from bioveil.audit.reconstructions import Judge, People, Victims
 from bioveil.datamodules.face.drawing import draw_face
-from bioveil.deployment import Embedder
 from bioveil.errors import BioveilError
 from bioveil.metrics.leakage import ranked_first
 from bioveil.nn.perceptual import FeatureDistance
-from bioveil.recognizers import Recognizer
+from bioveil.recognizers import Recognizer, load_recognizer
+from bioveil.results.records import Outputs
 from bioveil.runs.identity import short_hash
-from bioveil.runs.records import Outputs
 from bioveil.uploads import UploadProtection
 
 VICTIMS = 40
@@ -86,8 +84,8 @@ def audit(faces, tmp_path):
     def run(protection, *others, steps=1):
         own, victims = faces
         attacker = Attacker(Centred(own.float().mean(0)), None, {})
-        embed = Embedder(write_onnx("judge.onnx")).embed_pixels
-        judge = Judge(embed, People(own, torch.arange(len(own))), 0.01)
+        recognizer = load_recognizer(write_onnx("judge.onnx"))
+        judge = Judge(recognizer, People(own, torch.arange(len(own))), 0.01)
         work = UploadAudit(Server(protection), attacker, others, own, victims, steps, None)
         rates = work.run(judge, "drawn", Outputs(tmp_path))
         return {name: rate.value for name, rate in rates.items()}, work
@@ -161,6 +159,16 @@ def test_an_audit_without_the_new_options_keeps_its_released_folder():
     assert short_hash(AuditOptions.of(attacker="model.onnx").settings()) != hashed
 
 
+def test_an_edited_attack_gets_an_audit_of_its_own(monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    code = "from bioveil.attacks import Attack\nclass Mine(Attack):\n    recover = {}\n"
+    settings = []
+    for body in "print", "print  # the same code", "repr":
+        Path("edited_attack.py").write_text(code.format(body))
+        settings.append(AuditOptions.of(attacks="edited_attack.Mine").settings())
+    assert settings[0] == settings[1] != settings[2]
+
+
 def test_a_named_attacker_is_recorded_and_is_not_the_judge(finished_run, refused):
     shutil.copytree(finished_run, "run")
     judge, attacker = write_onnx("judge.onnx"), write_onnx("mine.onnx", seed=1)
@@ -171,7 +179,7 @@ def test_a_named_attacker_is_recorded_and_is_not_the_judge(finished_run, refused
     effort = {"only": "upload", "steps": 1, "victims": 4, "fmr": 0.1}
     found = api.audit("run", judge=judge, attacker=Path(attacker), **effort)
     upload = json.loads((found.path / "metrics.json").read_text())["sets"]["upload"]
-    assert upload["attacker"]["fingerprint"] == Embedder(attacker).fingerprint
+    assert upload["attacker"]["fingerprint"] == load_recognizer(attacker).fingerprint
     assert upload["measures"]["linked/chance %"] == 25
     assert {"synthetic/linked", "synthetic/identity/linked"} <= set(upload["rates"])
     assert "--perceptual names no network" in Path("run/report.html").read_text()

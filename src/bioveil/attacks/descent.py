@@ -21,8 +21,8 @@ def require_gradient(function: Callable[[Tensor], Tensor], images: Tensor, what:
     """Leave the attack out unless `function` passes a gradient back to `images`."""
     pixels = images.float().clone().requires_grad_()
     try:
-        found = function(pixels)
-        (slopes,) = torch.autograd.grad(found, pixels, torch.randn_like(found))
+        outputs = function(pixels)
+        (slopes,) = torch.autograd.grad(outputs, pixels, torch.randn_like(outputs))
     except (RuntimeError, TypeError) as error:  # how torch refuses numpy, kernels and integers
         cause = str(error).strip().partition("\n")[0][:80]
         raise LeftOut(f"{what} has no gradient: {cause}") from error

@@ -22,8 +22,8 @@ class Epsilon(NamedTuple):
 
     @classmethod
     def of(cls, differences: Tensor, scale: Tensor) -> "Epsilon":
-        each = (differences.double() / scale).nan_to_num(0)  # a constant element has no noise
-        return cls(float(each.mean()), float(each.max()), float(each.sum()))
+        ratios = (differences.double() / scale).nan_to_num(0)  # a constant element has no noise
+        return cls(float(ratios.mean()), float(ratios.max()), float(ratios.sum()))
 
 
 def ranges(row: str, height: int, width: int, order: Tensor | None = None) -> Tensor:
@@ -46,22 +46,27 @@ def ranges(row: str, height: int, width: int, order: Tensor | None = None) -> Te
     return torch.cat([spans, spans.new_full((channels - kept, height, width), 255)])
 
 
+def nominal_budget(noise: LaplaceNoise) -> Epsilon:
+    """The paper's count, from the configured sensitivity. It is an ε only if the noise clips."""
+    scale = noise.scale().detach().double()
+    return Epsilon.of(noise.span().expand_as(scale), scale)
+
+
 @torch.no_grad()
 def epsilons(encoder: nn.Module, noise: LaplaceNoise, faces: Tensor) -> dict[str, Epsilon]:
-    """`stated` is the noise's own claim. The true ε lies between `witnessed` and `guaranteed`.
+    """The true ε is at least the `witnessed` one, and at most the `guaranteed` one.
 
     `witnessed` is that of the two neighbours in `faces` that the noise hides least. Nothing is
     guaranteed for an encoder of your own, unless the noise clips.
     """
     scale = noise.scale().double()
-    found = {"stated": Epsilon.of(noise.span().expand_as(scale), scale)}
     pairs = (noise.clipped(encoder(faces[i : i + 2])) for i in range(len(faces) - 1))
     witnesses = (Epsilon.of((first - second).abs(), scale) for first, second in pairs)
-    found["witnessed"] = max(witnesses, key=lambda each: each.image)
+    bounds = {"witnessed": max(witnesses, key=lambda epsilon: epsilon.image)}
     if noise.clips:
-        found["guaranteed"] = found["stated"]
+        bounds["guaranteed"] = nominal_budget(noise)
     elif type(encoder) is Encoder:
         order = getattr(encoder, "frequency_order", None)
         spans = ranges(encoder.row, faces.shape[2], faces.shape[3], order)
-        found["guaranteed"] = Epsilon.of(spans.to(scale.device), scale)
-    return found
+        bounds["guaranteed"] = Epsilon.of(spans.to(scale.device), scale)
+    return bounds

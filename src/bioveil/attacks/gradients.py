@@ -59,9 +59,9 @@ class Step:
         self, network: nn.Module, loss: Callable[[Tensor], Tensor], sent: Collection[str]
     ) -> None:
         self._network, self._loss = network, loss
-        self._parameters = [each for name, each in network.named_parameters() if name in sent]
+        self._parameters = [weight for name, weight in network.named_parameters() if name in sent]
         self._norms = [
-            each for name, each in network.named_modules() if f"{name}.running_mean" in sent
+            layer for name, layer in network.named_modules() if f"{name}.running_mean" in sent
         ]
 
     def __call__(self, images: Tensor) -> Update:
@@ -73,19 +73,19 @@ class Step:
 
         hooks = [norm.register_forward_pre_hook(note) for norm in self._norms]
         self._network.train()
-        for each in self._network.modules():
-            if isinstance(each, nn.Dropout):  # the server knows the seed, and so the masks
-                each.eval()
+        for layer in self._network.modules():
+            if isinstance(layer, nn.Dropout):  # the server knows the seed, and so the masks
+                layer.eval()
         loss = self._loss(images)
         for hook in hooks:
             hook.remove()
         gradients = torch.autograd.grad(
             loss, self._parameters, create_graph=images.requires_grad, allow_unused=True
         )
-        flat = torch.cat([each.flatten() for each in gradients if each is not None])
-        return Update(
-            flat, statistics if images.requires_grad else [s.detach() for s in statistics]
-        )
+        flat = torch.cat([part.flatten() for part in gradients if part is not None])
+        if images.requires_grad:
+            return Update(flat, statistics)
+        return Update(flat, [moments.detach() for moments in statistics])
 
 
 class MeanOfSteps(Step):
@@ -97,9 +97,10 @@ class MeanOfSteps(Step):
     def __call__(self, images: Tensor) -> Update:
         parts = zip(self._steps, images.tensor_split(len(self._steps)), strict=True)
         gradients, statistics = zip(*(step(part) for step, part in parts), strict=True)
-        if bound := self._bound:
-            gradients = tuple(g * (bound / (g.norm() + 1e-12)).clamp(max=1) for g in gradients)
-        means = [torch.stack(each).mean(0) for each in zip(*statistics, strict=True)]
+        if self._bound:
+            factors = [(self._bound / (g.norm() + 1e-12)).clamp(max=1) for g in gradients]
+            gradients = tuple(map(torch.mul, gradients, factors))
+        means = [torch.stack(layer).mean(0) for layer in zip(*statistics, strict=True)]
         return Update(sum(gradients[1:], gradients[0]) / len(gradients), means)
 
 
@@ -126,12 +127,12 @@ def invert_update(
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, iterations)
     for done in range(iterations):
         shape = grey()
-        found = step(mean + deviation * shape)
-        loss = 1 - F.cosine_similarity(found.gradient, update.gradient, 0)
+        guessed = step(mean + deviation * shape)
+        loss = 1 - F.cosine_similarity(guessed.gradient, update.gradient, 0)
         roughness = sum(shape.diff(dim=dim).abs().mean() for dim in (2, 3))
         loss = loss + search.smoothness * (1 - done / iterations) * roughness
-        for own, sent in zip(found.statistics, update.statistics, strict=True):
-            loss = loss + _STATISTICS * (own - sent).norm() / sent.norm()
+        for computed, sent in zip(guessed.statistics, update.statistics, strict=True):
+            loss = loss + _STATISTICS * (computed - sent).norm() / sent.norm()
         optimizer.zero_grad()
         loss.backward(inputs=parts)
         optimizer.step()

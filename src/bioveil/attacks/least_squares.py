@@ -51,8 +51,8 @@ class CoefficientSolver:
         `weights` is w and `weighted` is w·target, both (F, H, W).
         """
         weights, weighted = (
-            F.pad(each, (0, 0, 0, 0, 1, 0)).unflatten(0, (BLOCK, BLOCK))
-            for each in (weights, weighted)
+            F.pad(values, (0, 0, 0, 0, 1, 0)).unflatten(0, (BLOCK, BLOCK))
+            for values in (weights, weighted)
         )
         right = _spread(self._down, weighted.permute(2, 0, 1, 3))  # (H, v, W)
         right = _spread(self._across, right.permute(2, 1, 0)).T
@@ -88,8 +88,8 @@ def _diagonals(stencil: Array) -> tuple[Array, Any]:
 def _factorised(stencil: Array, right: Array) -> Array:
     entries, offsets = _diagonals(stencil)
     bands = np.zeros((offsets[-1] + 1, len(right)), order="F")  # LAPACK has (p + d, p) at [d, p]
-    for offset, each in zip(offsets[offsets >= 0], entries[offsets >= 0], strict=True):
-        bands[offset] += each
+    for offset, diagonal in zip(offsets[offsets >= 0], entries[offsets >= 0], strict=True):
+        bands[offset] += diagonal
     return solveh_banded(bands, right, overwrite_ab=True, lower=True)  # type: ignore[no-any-return]
 
 

@@ -117,9 +117,11 @@ def with_known_pairs(
 def _regression(
     scheme: TemplateProtection, keys: Tensor, prior: Prior
 ) -> Callable[[Tensor], Tensor]:
-    own = unit_length(scheme.protect(prior.embeddings, keys)).float()
-    ridge = 0.1 * len(own) / own.shape[1] * torch.eye(own.shape[1], device=own.device)
-    regression = torch.linalg.solve(own.T @ own + ridge, own.T @ (prior.embeddings - prior.mean))
+    known = unit_length(scheme.protect(prior.embeddings, keys)).float()
+    ridge = 0.1 * len(known) / known.shape[1] * torch.eye(known.shape[1], device=known.device)
+    regression = torch.linalg.solve(
+        known.T @ known + ridge, known.T @ (prior.embeddings - prior.mean)
+    )
     return lambda templates: (prior.mean + unit_length(templates).float() @ regression)[:, None]
 
 

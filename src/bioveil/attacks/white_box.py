@@ -3,7 +3,8 @@
 An uploaded channel is modelled as gain × a frequency of luma + offset + residue + noise. The
 residue is what fusion, DLBP maps and clipping add. The other faces give those terms, and a prior.
 
-N images, S uploaded frequency channels, F the 63 AC frequencies, H and W height and width.
+N images, S uploaded frequency channels, F the 63 AC frequencies, K PartialFace's choices of subset
+and order, H and W height and width.
 """
 
 import torch
@@ -16,7 +17,7 @@ from bioveil.transforms import ROWS, Encoder
 from bioveil.transforms.dct import FREQUENCIES, centred_ycbcr, rgb_from_ycbcr
 
 _AC = FREQUENCIES - 1
-_LEAST_VARIANCE = 1e-4
+_LEAST_VARIANCE = 1e-4  # also assumed of a value that has no noise but that of rounding
 _REWEIGHTINGS = 3
 _TRIAL_IMAGES = 8
 
@@ -63,8 +64,8 @@ class WhiteBox:
         trial = noise(trial, torch.arange(len(trial))) if noise else trial
         errors = {}
         for luma.reweightings in 0, _REWEIGHTINGS:
-            found = self.invert(trial)[0]
-            wrong = centred_ycbcr(found)[:, 0] - planes[: len(trial), 0]
+            recovered = self.invert(trial)[0]
+            wrong = centred_ycbcr(recovered)[:, 0] - planes[: len(trial), 0]
             decibels = 10 * float(wrong.var((1, 2)).log10().mean())
             errors[luma.reweightings] = decibels + least_gain * bool(luma.reweightings)
         luma.reweightings = min(errors, key=errors.__getitem__)
@@ -125,12 +126,12 @@ class _Plane:
         seen, kept = self._read(upload)
         seen, weights = seen - self._offset, kept / (self._noise + self._residue)
         order = self._recover_order(seen, weights) if self._sorted_per_image else self._usual
-        found = self._solve(seen, weights, order)
+        plane = self._solve(seen, weights, order)
         for _ in range(self.reweightings):
-            misfit = seen - self._gain * self._solver.coefficients(found)[order]
+            misfit = seen - self._gain * self._solver.coefficients(plane)[order]
             weights = kept / (self._noise + self._residue.clamp(max=0.01) + misfit.square())
-            found = self._solve(seen, weights, order)
-        return found, order
+            plane = self._solve(seen, weights, order)
+        return plane, order
 
     def _read(self, upload: Tensor) -> tuple[Tensor, Tensor]:
         """What is most nearly linear in the frequencies, and 1 where it is worth reading.
@@ -158,7 +159,7 @@ class _Plane:
         for guess in self._usual, swapped:
             order, _ = self._match(seen, weights, self._solve(seen, first_two, guess))
             matched.append(self._match(seen, weights, self._solve(seen, weights, order)))
-        return min(matched, key=lambda each: each[1])[0]
+        return min(matched, key=lambda match: match[1])[0]
 
     def _match(self, seen: Tensor, weights: Tensor, plane: Tensor) -> tuple[Tensor, float]:
         """The likeliest frequency of each channel if `plane` is right, and how unlikely that is."""
@@ -171,3 +172,48 @@ class _Plane:
 
 def _assign(costs: Tensor) -> Tensor:
     return torch.from_numpy(linear_sum_assignment(costs.cpu().numpy())[1]).to(costs.device)
+
+
+class PartialWhiteBox:
+    """Inverts PartialFace, knowing its subsets and not which of them an upload used.
+
+    It reads luma alone, and gives each face the mean face's colours.
+
+    Args:
+        choices: The client's frequencies, (K, S) from 1.
+        faces: The attacker's own, uint8 (N, 3, H, W).
+    """
+
+    def __init__(self, choices: Tensor, faces: Tensor) -> None:
+        planes = centred_ycbcr(faces.double())
+        self._choices, self._mean = choices - 1, planes.mean(0)
+        self._solver = solver = CoefficientSolver(faces.shape[2], faces.shape[3], faces.device)
+        self._usual = solver.coefficients(self._mean[0])
+        spread, products = torch.zeros_like(self._usual), planes.new_zeros(())
+        for luma in planes[:, 0]:
+            coefficients = solver.coefficients(luma)
+            spread += (coefficients - self._usual).square() / len(faces)
+            products = products + _products(coefficients) / len(faces)
+        products += _LEAST_VARIANCE**2 * torch.eye(len(products), device=faces.device)
+        covariances = products[self._choices[:, :, None], self._choices[:, None]]
+        self._precisions, self._volumes = covariances.inverse(), covariances.logdet()
+        # As for the other encoders: the frequencies at a pixel together weigh as one.
+        self._prior = 1 / (len(spread) * (spread + _LEAST_VARIANCE))
+        self._ridge = 1 / (spread[0].numel() * float(planes[:, 0].var(0).mean() + 1))
+
+    def invert(self, uploads: Tensor) -> Tensor:
+        """(N, 3·S, H, W) -> RGB (N, 3, H, W) in 0..255."""
+        planes = self._mean.repeat(len(uploads), 1, 1, 1)
+        for image, seen in zip(planes, uploads[:, : self._choices.shape[1]].double(), strict=True):
+            # The frequencies mix a few differences between pixels, so their ratios name them.
+            surprise = (self._precisions * _products(seen)).sum((1, 2)) + self._volumes
+            order = self._choices[int(surprise.argmin())]
+            total = self._prior.index_add(0, order, torch.ones_like(seen) / _LEAST_VARIANCE)
+            pulls = torch.zeros_like(total).index_add_(0, order, seen - self._usual[order])
+            image[0] += self._solver.solve(total, pulls / _LEAST_VARIANCE, self._ridge)
+        return rgb_from_ycbcr(planes).float().clamp(0, 255)
+
+
+def _products(channels: Tensor) -> Tensor:
+    """(C, H, W) -> the mean product of each two channels, (C, C)."""
+    return channels.flatten(1) @ channels.flatten(1).T / channels[0].numel()

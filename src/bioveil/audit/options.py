@@ -1,19 +1,22 @@
 """What an audit is asked for, and where it is kept."""
 
+import math
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Self
 
 from bioveil.attacks import Attack
 from bioveil.components import instantiate
 from bioveil.errors import BioveilError, require_at_least
-from bioveil.experiments.options import Options
 from bioveil.recognizers.loader import source_of
-from bioveil.runs.folder import RunFolder
+from bioveil.runs import evidence
 from bioveil.runs.identity import short_hash
+from bioveil.runs.options import Options
+from bioveil.runs.run import Run
 
 MOST_VICTIMS = 5000
 # Left out of the settings until they are given, so that earlier audits keep their folders.
 _ADDED = "attacks", "attacker", "perceptual"
+_LEAST_GB, _BUILT_IN_ATTACKS, _COPIES = 6, 4, 4
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,8 @@ class AuditOptions:
 
     @classmethod
     def of(cls, attacks: Any = (), **given: Any) -> Self:
-        if unknown := given.keys() - {each.name for each in fields(cls)}:
+        unknown = given.keys() - {option.name for option in fields(cls)}
+        if unknown:
             raise BioveilError(f"An audit has no option {min(unknown)}.")
         named = [attacks] if isinstance(attacks, str | type) else attacks
         given |= {"attacker": source_of(given["attacker"])} if given.get("attacker") else {}
@@ -54,9 +58,23 @@ class AuditOptions:
     def own_attacks(self) -> list[Attack]:
         return [instantiate("--attacks", path, Attack) for path in self.attacks]
 
-    def settings(self) -> dict[str, Any]:
-        every = asdict(self) | {"attacks": ",".join(self.attacks)}
-        return {"Audit": {k: v for k, v in every.items() if v or k not in _ADDED}}
+    def arguments(self) -> Options:
+        """The flags that repeat this audit."""
+        return Options() | {name: value for name, value in self._values().items() if value}
 
-    def folder(self, run: RunFolder) -> RunFolder:
-        return RunFolder(run.path / "audits" / short_hash(self.settings()))
+    def settings(self) -> dict[str, Any]:
+        """What the audit's rates depend on, besides the run and the models' weights."""
+        settings = {k: v for k, v in self._values().items() if v or k not in _ADDED}
+        code = evidence.own_code([*self.attacks, self.judge, self.attacker])
+        return {"Audit": settings | {"code": code} if code else settings}
+
+    def folder(self, run: Run) -> Run:
+        return Run(run.path / "audits" / short_hash(self.settings()))
+
+    def memory_gb(self, image_size: int) -> int:
+        """What a cluster's job should ask for: the networks, and each attack's float pictures."""
+        pictures = self.victims * (_BUILT_IN_ATTACKS + len(self.attacks)) * _COPIES
+        return _LEAST_GB + math.ceil(pictures * 3 * image_size**2 * 4 / 1e9)
+
+    def _values(self) -> dict[str, Any]:
+        return asdict(self) | {"attacks": ",".join(self.attacks)}

@@ -25,8 +25,8 @@ def add_command(commands: Any) -> None:
     parser.add_argument("--calibrate", metavar="DIR", help="labelled faces of other people")
     parser.add_argument("--set", metavar="NAME", help="the victims' benchmark (default: the first)")
     parser.add_argument("--only", type=str.lower, choices=("upload", "templates"), help="for faces")
-    own = "A,B,…: your own Attack classes, beside the built-in ones"
-    parser.add_argument("--attacks", type=lambda text: text.replace(",", " ").split(), help=own)
+    classes = "A,B,…: your own Attack classes, beside the built-in ones"
+    parser.add_argument("--attacks", type=lambda text: text.replace(",", " ").split(), help=classes)
     add_effort(parser)
 
 
@@ -39,8 +39,8 @@ def add_effort(parser: Any) -> None:
 
 def given(options: argparse.Namespace, *names: str) -> dict[str, Any]:
     """Those options, and the audit's effort, as far as they were given."""
-    found = {name: getattr(options, name) for name in (*names, "victims", "steps", "fmr")}
-    return {name: value for name, value in found.items() if value is not None}
+    values = {name: getattr(options, name) for name in (*names, "victims", "steps", "fmr")}
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def _run(options: argparse.Namespace) -> None:
@@ -48,5 +48,5 @@ def _run(options: argparse.Namespace) -> None:
     from bioveil.reports.run_report import summary
 
     names = "judge", "attacker", "perceptual", "data", "set", "only", "attacks", "calibrate"
-    found = api.audit(options.run, **given(options, *names))
-    print(f"\n{summary(found.path)}\nAn attack that fails is no proof of privacy.")
+    audited = api.audit(options.run, **given(options, *names))
+    print(f"\n{summary(audited.path)}\nAn attack that fails is no proof of privacy.")

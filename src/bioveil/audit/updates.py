@@ -1,6 +1,7 @@
 """What a palm client's messages give away to the server."""
 
 import copy
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,19 +12,64 @@ from torch import Tensor
 
 from bioveil._progress import progress
 from bioveil.attacks import Attack, UpdateLeak
-from bioveil.attacks.gradients import SEARCHES, Search, Step, Update, invert_update
-from bioveil.audit.palm.servers_view import ServersView
-from bioveil.audit.reconstructions import MEAN, black_box
+from bioveil.attacks.gradients import SEARCHES, MeanOfSteps, Search, Step, Update, invert_update
+from bioveil.audit.judge import MEAN, black_box
+from bioveil.datamodules import PalmDataModule
 from bioveil.errors import BioveilError
-from bioveil.federated import FedAvg, FedFed
+from bioveil.federated import Batch, Client, FedAvg, FedFed, privacy
 from bioveil.federated.client import State
 from bioveil.lightning_modules import Federation
 from bioveil.metrics.protocols import evenly
 from bioveil.nn.palm.predictor import standardise
-from bioveil.runs import environment
+from bioveil.results import environment
 
 _SMALL_BATCH = 4  # of two, BatchNorm's last layer would pass no gradient
 _INVERTED = 16  # victims of each gradient inversion
+
+
+class ServersView:
+    """One training step on a batch of palms, as the server sees it under the run's defences."""
+
+    def __init__(self, federation: Federation, data: PalmDataModule, device: torch.device) -> None:
+        self._federation, self._data, self._device = federation, data, device
+        self._settings = settings = federation.settings
+        network = federation.coordinator.network
+        self._client = Client(network, lambda part: data.images(part, 0), settings, device=device)
+        members = len(data.client_names) - bool(data.newcomer)
+        self._summed = settings.drawn(members) if settings.secure_aggregation else 1
+
+    def of(self, palms: Tensor) -> tuple[Step, Update]:
+        """uint8 (B, 3, H, W) -> the step as the server can compute it, and what the server got.
+
+        Under secure aggregation, the other clients add a batch of training images each.
+        """
+        size, settings = len(palms), self._settings
+        if self._summed > 1:
+            pool = self._data.images("train", None).pixels
+            count = size * (self._summed - 1)
+            drawn = torch.randperm(max(count, len(pool)))[:count] % len(pool)
+            palms = torch.cat([palms, pool[drawn].to(self._device)])
+        classes = self._data.num_classes
+        labels = torch.randperm(max(len(palms), classes))[: len(palms)] % classes
+        steps = list(map(self._step, labels.split(1 if settings.privacy == "image" else size)))
+        if not settings.privacy:
+            step = MeanOfSteps(steps, None, self._summed) if self._summed > 1 else steps[0]
+            return step, step(palms / 255)
+        step = MeanOfSteps(steps, settings.privacy_clip, self._summed)
+        gradient, statistics = step(palms / 255)
+        spread = privacy.deviation(settings, self._client.images("train"))
+        spread *= math.sqrt(self._summed) / len(steps)  # each client adds its own to its sum
+        return step, Update(gradient + spread * torch.randn_like(gradient), statistics)
+
+    def _step(self, labels: Tensor) -> Step:
+        algorithm: Any = self._federation.algorithm
+        return Step(
+            self._client.network,
+            lambda inputs: algorithm.loss(
+                self._client, Batch(inputs, labels.to(self._device), labels)
+            ),
+            self._federation.coordinator.server["model"],
+        )
 
 
 @dataclass
@@ -40,13 +86,13 @@ class GradientInversion(Attack):
 
     def recover(self, leak: UpdateLeak) -> Tensor:
         updates = progress(leak.updates(self.size), self.name)
-        return torch.cat([self.invert(leak, *each) for each in updates])
+        return torch.cat([self.invert(leak, step, update) for step, update in updates])
 
     def invert(self, leak: UpdateLeak, step: Step, update: Update) -> Tensor:
         mean, count = leak.own.float().mean(0), self.size * step.clients
         start = mean / 255 + 0.02 * torch.randn(count, 1, *mean.shape[1:]).to(mean.device)
-        found = invert_update(step, update, start, max(1, leak.steps // 2), self.search)
-        return 255 * found[: self.size]
+        guess = invert_update(step, update, start, max(1, leak.steps // 2), self.search)
+        return 255 * guess[: self.size]
 
 
 @dataclass
@@ -71,10 +117,9 @@ class SharedFeatures(Attack):
 
         if self.learned:
             return black_box(share, leak.own, leak.sent(share), leak.steps)
-        deviation, mean = (
-            each.mean(0) for each in torch.std_mean(leak.own.float(), (2, 3), keepdim=True)
-        )
-        return mean + deviation * standardise(torch.cat(leak.sent(share)).mean(1, keepdim=True))
+        deviations, means = torch.std_mean(leak.own.float(), (2, 3), keepdim=True)
+        grey = torch.cat(leak.sent(share)).mean(1, keepdim=True)
+        return means.mean(0) + deviations.mean(0) * standardise(grey)
 
 
 def check(federation: Federation) -> None:
@@ -85,19 +130,19 @@ def check(federation: Federation) -> None:
         raise BioveilError("This run's VAE is from before FedFed was corrected. Train it anew.")
 
 
-def attack(
+def recover(
     federation: Federation,
     others: Sequence[Attack],
     state: State,
-    own: Tensor,
+    public: Tensor,
     palms: Tensor,
-    data: Any,
+    data: PalmDataModule,
     steps: int,
 ) -> tuple[dict[str, Tensor], Search]:
     """Each attack's guess at the first `palms`, held by a client with the model `state`."""
     algorithm, network = federation.algorithm, federation.coordinator.network
-    device, mean = environment.best_device(), own.float().mean(0).expand_as(palms)
-    network, own, palms = network.to(device), own.to(device), palms.to(device)
+    device, mean = environment.best_device(), public.float().mean(0).expand_as(palms)
+    network, public, palms = network.to(device), public.to(device), palms.to(device)
     network.load_state_dict(state)
     seen, shared = ServersView(federation, data, device), list[Tensor]()
 
@@ -110,13 +155,14 @@ def attack(
         shared[:] = shared or map(share, palms.split(16))
         return shared
 
-    leak = UpdateLeak(algorithm, own, network, updates, sent, steps)
+    leak = UpdateLeak(algorithm, public, network, updates, sent, steps)
     search = _tuned(leak, seen)
     sizes = dict.fromkeys(min(n, len(palms)) for n in (_SMALL_BATCH, data.batch_size))
     inversions = (GradientInversion(size, search) for size in sizes)
     attacks = SharedFeatures(False), SharedFeatures(True), *inversions, *others
-    found = {each.name: each.recover(leak) for each in attacks if each.applies_to(algorithm)}
-    return {name: each.cpu() for name, each in found.items()} | {MEAN: mean}, search
+    applicable = [attack for attack in attacks if attack.applies_to(algorithm)]
+    pictures = {attack.name: attack.recover(leak).cpu() for attack in applicable}
+    return pictures | {MEAN: mean}, search
 
 
 def _tuned(leak: UpdateLeak, seen: ServersView) -> Search:
@@ -125,15 +171,14 @@ def _tuned(leak: UpdateLeak, seen: ServersView) -> Search:
 
     @torch.no_grad()
     def features(images: Tensor) -> Tensor:
-        found: Tensor = network(images / 255).features
-        return found
+        return network(images / 255).features  # type: ignore[no-any-return]
 
     centre = features(leak.own[evenly(len(leak.own), 64)]).mean(0)
     trial = leak.own[evenly(len(leak.own), _SMALL_BATCH)]
     update, wanted = seen.of(trial), features(trial) - centre
 
     def nearness(search: Search) -> float:
-        found = GradientInversion(len(trial), search).invert(leak, *update)
-        return float(F.cosine_similarity(wanted, features(found) - centre).mean())
+        guess = GradientInversion(len(trial), search).invert(leak, *update)
+        return float(F.cosine_similarity(wanted, features(guess) - centre).mean())
 
     return max(progress(SEARCHES, "tuning the gradient attack"), key=nearness)  # type: ignore[no-any-return]

@@ -11,15 +11,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from bioveil import calibration
 from bioveil._progress import progress
 from bioveil.attacks import Attack, TemplateLeak
 from bioveil.attacks.templates import Prior, with_keys, with_known_pairs, without_keys
-from bioveil.deployment import keys
 from bioveil.metrics import Estimate, leakage
 from bioveil.metrics.search import unit_length
-from bioveil.protection import PolyProtect, SignProjection, TemplateProtection
-from bioveil.runs import environment
-from bioveil.runs.records import Outputs
+from bioveil.protection import PolyProtect, SignProjection, TemplateProtection, protect
+from bioveil.results import environment
+from bioveil.results.records import Outputs
 
 _MULTIPLICITIES = 1, 5
 _INVERTED = 100  # victims of the attack with keys, which factorises a D × D matrix at every step
@@ -28,9 +28,9 @@ _INVERTED = 100  # victims of the attack with keys, which factorises a D × D ma
 class Embeddings(NamedTuple):
     """Unit length. `attacked` and `others` are two photos of each victim, (B, D)."""
 
-    own: Tensor
-    calibration: Tensor
-    identities: Tensor  # of `calibration`
+    public: Tensor
+    strangers: Tensor
+    identities: Tensor  # of `strangers`
     attacked: Tensor
     others: Tensor
 
@@ -74,18 +74,18 @@ class WithKeys(Attack):
         return isinstance(protection, PolyProtect | SignProjection)
 
     def recover(self, leak: TemplateLeak) -> Tensor:
-        templates, held = (each[:_INVERTED, : self.count] for each in (leak.templates, leak.keys))
-        return with_keys(leak.protection, templates, held, leak.own)
+        stolen = slice(_INVERTED), slice(self.count)
+        return with_keys(leak.protection, leak.templates[stolen], leak.keys[stolen], leak.own)
 
 
-def schemes(own: TemplateProtection | None) -> dict[str, TemplateProtection]:
-    """By the name of their rows. The run's `own` is added unless it is among the usual ones."""
-    found: dict[str, TemplateProtection] = {"unprotected": Unprotected()}
-    found |= {f"PolyProtect, overlap {n}": PolyProtect(overlap=n) for n in range(5)}
-    found |= {f"SignProjection, {bits} bits": SignProjection(bits) for bits in (128, 1024)}
-    if own is not None and repr(own) not in map(repr, found.values()):
-        found[f"the run's {type(own).__name__}"] = own
-    return found
+def schemes(of_the_run: TemplateProtection | None) -> dict[str, TemplateProtection]:
+    """By the name of their rows. The run's scheme is added unless it is among the usual ones."""
+    named: dict[str, TemplateProtection] = {"unprotected": Unprotected()}
+    named |= {f"PolyProtect, overlap {n}": PolyProtect(overlap=n) for n in range(5)}
+    named |= {f"SignProjection, {bits} bits": SignProjection(bits) for bits in (128, 1024)}
+    if of_the_run is not None and repr(of_the_run) not in map(repr, named.values()):
+        named[f"the run's {type(of_the_run).__name__}"] = of_the_run
+    return named
 
 
 def audit(
@@ -96,8 +96,8 @@ def audit(
     others: Sequence[Attack] = (),
 ) -> dict[str, Estimate]:
     device = environment.best_device()
-    prior, rates = Prior(embeddings.own.to(device)), {}
-    threshold = keys.threshold(embeddings.calibration, embeddings.identities, fmr)
+    prior, rates = Prior(embeddings.public.to(device)), {}
+    threshold = calibration.threshold(embeddings.strangers, embeddings.identities, fmr)
 
     def note(row: str, guesses: Tensor) -> None:
         """An inversion succeeds if the unprotected system takes it for its owner."""
@@ -112,18 +112,17 @@ def audit(
     for name, scheme in progress(named.items(), "templates"):
         count, most = len(embeddings.attacked), max(_MULTIPLICITIES)
         drawn = scheme.draw_keys(most * count, random.Random(1)).unflatten(0, (most, count))
-        templates = torch.stack([scheme.protect(embeddings.attacked, each) for each in drawn], 1)
-        shared = keys.protect(scheme, embeddings.attacked, drawn[0, 0])
-        leak = TemplateLeak(
-            scheme, prior, *(each.to(device) for each in (templates, drawn.transpose(0, 1), shared))
-        )
+        templates = torch.stack([scheme.protect(embeddings.attacked, keys) for keys in drawn], 1)
+        shared = protect(scheme, embeddings.attacked, drawn[0, 0])
+        by_victim = drawn.transpose(0, 1).to(device)
+        leak = TemplateLeak(scheme, prior, templates.to(device), by_victim, shared.to(device))
         for attack in WithoutKeys(), KnownPairs(), *map(WithKeys, _MULTIPLICITIES), *others:
             if attack.applies_to(scheme):
                 note(f"{name}, {attack.name}", attack.recover(leak))
 
         first, later = templates[:, 0], scheme.protect(embeddings.others, drawn[1])
         estimate = without_keys(scheme, prior)
-        guesses, again = (estimate(each.to(device)).cpu() for each in (first, later))
+        guesses, again = estimate(first.to(device)).cpu(), estimate(later.to(device)).cpu()
         criteria = _usefulness(scheme, first, drawn[:2], embeddings, fmr)
         direct = unit_length(first) @ unit_length(later).T
         estimated = unit_length(guesses[:, 0]) @ unit_length(again[:, 0]).T
@@ -148,10 +147,10 @@ def _usefulness(
     fmr: float,
 ) -> dict[str, Estimate]:
     """Stolen-key accuracy, and renewability at the threshold that stolen keys call for."""
-    people, identities = embeddings.calibration, embeddings.identities
+    people, identities = embeddings.strangers, embeddings.identities
     own_keys = scheme.draw_keys(len(people), random.Random(2))
     scores = scheme.stolen_key_scores(people, scheme.protect(people, own_keys), own_keys)
-    threshold = keys.exceeded_by(scores[identities[:, None] != identities], fmr)
+    threshold = calibration.exceeded_by(scores[identities[:, None] != identities], fmr)
 
     scores = scheme.stolen_key_scores(embeddings.others, templates, drawn[0])
     mates = scores.diagonal()[:, None]

@@ -1,0 +1,187 @@
+"""Score images that attacks gave back, by their pixels and by a separately trained recogniser.
+
+B victims, H and W height and width.
+"""
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from lightning import LightningModule, Trainer
+from lightning.fabric.plugins.environments.lightning import LightningEnvironment
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import DataLoader, RandomSampler
+
+from bioveil import calibration, files
+from bioveil.attacks.unet import Upload
+from bioveil.audit.options import AuditOptions
+from bioveil.callbacks.lifecycle.speed import Progress, Speed
+from bioveil.datamodules.formats.image_set import square_pixels
+from bioveil.errors import BioveilError
+from bioveil.lightning_modules import Inversion
+from bioveil.metrics import Estimate, leakage
+from bioveil.recognizers import Recognizer
+from bioveil.reports import plots
+from bioveil.results.environment import accelerator
+from bioveil.results.records import Outputs
+from bioveil.runs.build import Built
+
+ORIGINAL, MEAN = "original", "mean image"  # the ceiling and the floor
+SEEN_CALIBRATION = "threshold set on the judge's training identities"
+_BATCH, _SHOWN = 16, 8
+
+
+@dataclass(frozen=True)
+class People:
+    """uint8 images (N, 3, H, W), and each one's identity."""
+
+    images: Tensor
+    identities: Tensor
+
+
+@dataclass(frozen=True)
+class Victims:
+    """Two photos of each, uint8 (B, 3, H, W): the one attacked, named in `files`, and another."""
+
+    attacked: Tensor
+    others: Tensor
+    files: list[str]
+
+
+class Audited(NamedTuple):
+    """The run under attack. One that trained nothing has no `checkpoint`, and nothing `saved`.
+
+    `judge(client)` loads the judge, and first trains it if the options name none.
+    """
+
+    built: Built
+    checkpoint: Path | None
+    saved: dict[str, Any]
+    options: AuditOptions
+    judge: Callable[[str | None], Recognizer]
+
+
+class Part(NamedTuple):
+    """One section of the audit. `work` does it, on victims from the set `source`.
+
+    `facts` are recorded once the work is done.
+    """
+
+    name: str
+    source: str
+    flags: list[str]
+    victims: Victims
+    work: Callable[[Outputs], dict[str, Estimate]]
+    facts: Mapping[str, object] = {}
+
+
+class Judge:
+    """A recogniser, with the threshold that gives `fmr` on the people of `strangers`.
+
+    Attributes:
+        matched: For each attack that was scored, the victims matched with their other photo.
+    """
+
+    def __init__(self, recognizer: Recognizer, strangers: People, fmr: float) -> None:
+        self.embed, self._fmr = partial(embed_pixels, recognizer), fmr
+        self.matched: dict[str, Tensor] = {}
+        self._threshold = calibration.threshold(
+            self.embed(strangers.images), strangers.identities, fmr
+        )
+
+    def score(
+        self,
+        name: str,
+        title: str,
+        pictures: dict[str, Tensor],
+        victims: Victims,
+        outputs: Outputs,
+        contrast: bool = False,
+    ) -> dict[str, Estimate]:
+        """`pictures` has each attack's RGB in 0..255, which may be of the first victims only."""
+        attacked, others = self.embed(victims.attacked), self.embed(victims.others)
+        pictures = {ORIGINAL: victims.attacked, **pictures}
+        rates: dict[str, Estimate] = {}
+        lines = []
+        for attack, images in pictures.items():
+            count = len(images)
+            if images.shape != victims.attacked[:count].shape or not images.isfinite().all():
+                raise BioveilError(f"The attack {attack} must give a finite image for each victim.")
+            guesses = attacked if attack == ORIGINAL else embed_once(self.embed, images)
+            same, other = leakage.match_scores(guesses[:, None], attacked[:count], others[:count])
+            self.matched[attack] = other.diagonal() > self._threshold
+            matches = leakage.match_rates(same, other, self._threshold)
+            rates |= {f"{attack}/{kind}": rate for kind, rate in matches.items()}
+            if attack != ORIGINAL:
+                psnr, ssim = leakage.fidelity(images, victims.attacked[:count], contrast)
+                means = {
+                    "victims": torch.tensor(count),
+                    "PSNR dB": psnr.mean(),
+                    "SSIM": ssim.mean(),
+                }
+                outputs.measures |= {f"{attack}/{k}": float(v) for k, v in means.items()}
+                values = torch.stack([psnr, ssim, same, other.diagonal()], 1).tolist()
+                lines += [(attack, f, *v) for f, v in zip(victims.files, values, strict=False)]
+        outputs.measures |= {"judge/FMR %": 100 * self._fmr, "judge/threshold": self._threshold}
+        header = "attack", "file", "psnr", "ssim", "same photo", "other photo"
+        files.write_rows(outputs.path(f"scores/{name}.csv"), header, lines)
+        _draw(outputs, name, title, pictures)
+        return rates
+
+
+def embed_pixels(recognizer: Recognizer, images: Tensor) -> Tensor:
+    """Embed uint8 crops (B, 3, H, W) of any size, resized as a data set's are."""
+    embeddings = []
+    for batch in images.split(64):
+        crops = [Image.fromarray(image.movedim(0, 2).numpy()) for image in batch]
+        pixels = [torch.from_numpy(square_pixels(crop, recognizer.size)) for crop in crops]
+        embeddings.append(recognizer.embed(torch.stack(pixels)))
+    return torch.cat(embeddings)
+
+
+def embed_once(embed: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+    """Embed the images in 8 bits. One that is `expand`ed, as the mean is, is embedded once."""
+    distinct = images if images.stride(0) else images[:1]
+    return embed(distinct.float().round().clamp(0, 255).byte()).expand(len(images), -1)
+
+
+def _draw(outputs: Outputs, name: str, title: str, pictures: dict[str, Tensor]) -> None:
+    shown = min(_SHOWN, *map(len, pictures.values()))
+    size = max(7, 2 + 0.8 * shown), 0.7 + 0.85 * len(pictures)
+    with plots.canvas(outputs.figure(name, upload=False), size) as figure:
+        grid = figure.subplots(len(pictures), shown, squeeze=False)
+        for row, (attack, images) in zip(grid, pictures.items(), strict=True):
+            for plot, image in zip(row, images, strict=False):
+                plots.picture(plot, image.float().clamp(0, 255))
+            row[0].set_ylabel(attack, rotation=0, ha="right", va="center")
+        plots.heading(figure, f"{title}: the first {shown} victims")
+
+
+def black_box(upload: Upload, public: Tensor, uploads: Iterable[Tensor], steps: int) -> Tensor:
+    """Train a U-Net on the attacker's `public` images, and put the victims' uploads through it."""
+    model = Inversion(upload, public)
+    learn(model, public, steps, _BATCH)
+    with torch.no_grad():
+        return torch.cat([model(batch) for batch in uploads])
+
+
+def learn(model: LightningModule, public: Tensor, steps: int, batch: int) -> None:
+    """Train on batches of `public`, and leave the model ready for use on their device."""
+    order, speed = RandomSampler(public, num_samples=steps * batch), Speed()
+    warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")
+    Trainer(
+        accelerator=accelerator(),
+        devices=1,
+        max_steps=steps,
+        logger=False,
+        enable_checkpointing=False,
+        enable_model_summary=False,
+        callbacks=[speed, Progress(speed)],
+        plugins=LightningEnvironment(),  # one process, whatever a SLURM job has asked for
+    ).fit(model, DataLoader(public, batch, sampler=order))  # type: ignore[arg-type]
+    model.to(public.device).eval()

@@ -1,0 +1,62 @@
+"""The audit of a federation: its victims, and the attacker's data."""
+
+from bioveil.audit import updates
+from bioveil.audit.judge import MEAN, SEEN_CALIBRATION, Audited, Judge, Part, People, Victims
+from bioveil.calibration import CALIBRATION_IMAGES
+from bioveil.datamodules import PalmDataModule
+from bioveil.errors import BioveilError
+from bioveil.federated.client import Part as DataPart
+from bioveil.metrics import Estimate
+from bioveil.metrics.protocols import evenly, flagged
+from bioveil.results.records import Outputs
+
+
+def _victims(data: PalmDataModule, most: int) -> Victims:
+    """The first client's open-set palms, with one image from each session."""
+    references, probes = data.images("reference", 0), data.images("probe", 0)
+    earlier, later = references.labels.tolist(), probes.labels.tolist()
+    palms = sorted(set(earlier) & set(later))[:most]
+    if len(palms) < 2:
+        raise BioveilError(
+            f"The victims are open-set palms, and {data.client_names[0]} has {len(palms)} in two "
+            "sessions. Train with more --data.open_palms, or without that client."
+        )
+    attacked, others = [*map(earlier.index, palms)], [*map(later.index, palms)]
+    files = data.files("reference", 0)
+    return Victims(references.pixels[attacked], probes.pixels[others], [files[i] for i in attacked])
+
+
+def parts(audited: Audited) -> list[Part]:
+    built, _, saved, options, _ = audited
+    data: PalmDataModule = built.datamodule
+    federation = built.model
+    federation.on_load_checkpoint(saved)
+    updates.check(federation)
+    victims = _victims(data, options.victims)
+    # Palms that the judge trained on lie further apart than strangers' do.
+    others: DataPart = "validation probe" if data.validation_palms else "validation"
+    if len(data.labels("public", 0).unique()) > 1:
+        others = "public"
+    public, local = data.images(others, None), data.images(others, 0)
+    chosen = evenly(len(local), CALIBRATION_IMAGES)
+    strangers = People(local.pixels[chosen], local.labels[chosen])
+    judge = audited.judge(data.client_names[0])
+    if set(judge.seen) - set(data.palm_names):
+        raise BioveilError("--judge was trained on other palms, which may include the victims.")
+    attacks = options.own_attacks()
+    flags = [*data.flags, SEEN_CALIBRATION] if others == "validation" else data.flags
+
+    def work(outputs: Outputs) -> dict[str, Estimate]:
+        scorer = Judge(judge, strangers, options.fmr)
+        state = saved["federation"]["clients"][0]["model"]
+        pictures, search = updates.recover(
+            federation, attacks, state, public.pixels, victims.attacked, data, options.steps
+        )
+        title = flagged(data.set_name, flags)
+        rates = scorer.score("updates", title, pictures, victims, outputs, contrast=True)
+        outputs.measures |= {f"tuned search/{k}": v for k, v in search._asdict().items()}
+        matched = [rates[f"{attack}/other photo"] for attack in pictures if attack != MEAN]
+        return rates | {"reconstructed": max(matched, key=lambda rate: rate.value)}
+
+    facts = {"defences": federation.defences} if federation.defences else {}
+    return [Part("updates", data.set_name, flags, victims, work, facts)]
