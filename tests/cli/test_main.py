@@ -18,6 +18,31 @@ def test_help_does_not_import_torch(command):
 
 
 @pytest.mark.parametrize(
+    ("command", "named"),
+    [
+        ("fti", "fti"),
+        ("fit", "-c face/desk"),
+        ("fit -c face/dsek", "face/desk"),
+        ("test -c face/demo --modle.lr 1", "--modle.lr"),
+        ("fit -c face/demo --out", "--out needs a value"),
+        ("fit -c face/demo --gpus 1", "--slurm"),
+        ("evaluate", "MODEL"),
+        ("evaluate model.onnx --benchmark lfw", "--benchmark"),
+        ("estimate face/dsek", "face/desk"),
+        ("reproduce hfcf-table1 --seed 3", "--seed"),
+        ("compare", "RUN"),
+        ("report nowhere", "nowhere"),
+    ],
+)
+def test_a_usage_error_does_not_import_torch(command, named):
+    python = [sys.executable, "-X", "importtime", "-m", "bioveil"]
+    done = subprocess.run([*python, *command.split()], capture_output=True, text=True, check=False)
+    assert done.returncode == 2
+    assert named in done.stderr.splitlines()[-1]
+    assert "torch" not in done.stderr
+
+
+@pytest.mark.parametrize(
     ("arguments", "named"),
     [
         (["fit"], "-c face/desk"),

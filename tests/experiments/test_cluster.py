@@ -22,9 +22,26 @@ from fakes import SMALL_FACES, SMALL_PALMS, TINY, UNTRACKED
 from bioveil.cli import main
 from bioveil.datamodules.face.drawing import draw_face
 from bioveil.datamodules.face.layouts import index_faces
-from bioveil.experiments.sweeps import sweep_file
 
 pytestmark = pytest.mark.slow
+MINE = """
+import os
+
+from bioveil.uploads import UploadProtection
+
+
+class Mirrored(UploadProtection):
+    def forward(self, images, seeds):
+        return images.flip(-1) / 255 * int(os.environ["LAB_GAIN"])
+
+
+class Broken(UploadProtection):
+    def setup(self, image_size, narrow):
+        raise SystemExit(1)
+
+    def forward(self, images, seeds):
+        return images
+"""
 
 
 @pytest.fixture(scope="module")
@@ -133,21 +150,36 @@ def test_a_cancelled_job_saves_and_a_second_submission_waits_for_it(slurm):
     assert "Resuming" in logs[1]
 
 
-def test_a_sweep_is_an_array_of_two_node_trials_and_a_last_job_ranks_them(slurm):
-    command = ["sweep", "noise-budget", "--scale=demo", "--count=2", "--out=100%j", *SMALL_FACES]
-    array, collect = jobs_in(slurm("bioveil", *command, "--slurm", "--nodes=2", "--time=30"))
-    assert slurm.finish(array) == ["COMPLETED"] * 2
-    assert slurm.finish(collect) == ["COMPLETED"]
-    (ranking,) = Path("100%j").glob("sweep-*/ranking.csv")
-    trials = list(csv.DictReader(ranking.open()))
-    assert sorted(trial["model.budget_mean"] for trial in trials) == ["0.0625", "0.25"]
-    assert [read(trial["run"], "run.json")["ranks"] for trial in trials] == [2, 2]
-    assert len(list(Path("100%j/slurm").glob("*.log"))) == 3
+def test_a_users_table_is_trained_audited_and_collected_from_a_clean_environment(slurm):
+    Path("code").mkdir()
+    Path("code/mine.py").write_text(MINE)
+    table = ["reproduce", "leaderboard", "--scale=demo", "--rows=mine.Mirrored,mine.Broken"]
+    table += "--baseline=Mirrored", "--steps=2", "--fmr=0.1", "--out=100%j", *SMALL_FACES
+    table += "--trainer.max_epochs=1", "--slurm", "--time=30", "--array-limit=2"
+    table += "--prologue=export LAB_GAIN=2", "--sbatch=export=NONE", "--dry-run"
+    search = os.pathsep.join(["code", *filter(None, [os.getenv("PYTHONPATH")])])
+    slurm("sh", "-c", '"$@" >submit.sh', "sh", "env", f"PYTHONPATH={search}", "bioveil", *table)
+    assert not Path("100%j").exists()
+
+    # The jobs can only find `mine` through their scripts, and train only after the prologue.
+    clean = "env", "-i", f"PATH={os.defpath}", f"SLURM_CONF={slurm.configuration}"
+    fits, audit, unaudited, collect = jobs_in(slurm(*clean, "sh", "submit.sh"))
+    assert sorted(slurm.finish(fits)) == ["COMPLETED", "COMPLETED", "FAILED"]
+    assert slurm.finish(audit) == ["COMPLETED"]
+    assert slurm.finish(unaudited) == ["CANCELLED"]
+    assert not list(Path("100%j/slurm").glob(f"*-{unaudited}.log"))
+    assert "MinMemoryNode=0" not in slurm("scontrol", "show", "job", audit)
+    assert slurm.finish(collect) == ["FAILED"]  # since it names the row that did not finish
+    (log,) = Path("100%j/slurm").glob(f"*-{collect}.log")
+    assert "Not finished: Broken" in log.read_text()
+    lines = csv.DictReader(Path("100%j/leaderboard-demo/table.csv").open())
+    filled = {line["column"] for line in lines if line["row"] == "Mirrored" and line["value"]}
+    assert {"synthetic", "synthetic/linked", "synthetic/reconstructed"} <= filled
 
 
 def test_the_sbatch_script_trains_on_the_nodes_that_it_is_given(slurm, monkeypatch):
     monkeypatch.setenv("WANDB_SERVICE", "of the submitter")
-    script = sweep_file.packaged()["fusion"].with_name("fit.sbatch")
+    script = Path(__file__).parents[2] / "sweeps/fit.sbatch"
     options = ["-c", "face/demo", *SMALL_FACES, "--evaluate=false", "--out=run"]
     options.append("--trainer.logger=true")
     job = slurm("sbatch", "--parsable", "--nodes=2", script, *options).strip()

@@ -21,8 +21,8 @@ from bioveil import api
 from bioveil.cli import main
 from bioveil.datamodules.face.synthetic import DrawnFaces
 from bioveil.deployment import ClientHalf, Embedder
-from bioveil.experiments.options import Options
 from bioveil.lightning_modules import FaceRecognizer, Federation
+from bioveil.runs.options import Options
 
 SMALL = Options.typed(SMALL_FACES).values
 IMAGES = torch.randint(256, (40, 3, 12, 12), generator=torch.Generator().manual_seed(0)).byte()

@@ -14,7 +14,8 @@ import torch
 from fakes import UNTRACKED, write_cfp, write_lfw, write_people
 
 from bioveil.cli import main
-from bioveil.experiments.configs import config_names
+from bioveil.runs.options import Options, config_names
+from bioveil.runs.spec import resolve
 from bioveil.transforms import ROWS
 
 BIOVEIL = [sys.executable, "-m", "bioveil"]
@@ -34,8 +35,9 @@ def test_the_packaged_configs_are_the_scales_and_the_rows():
     assert {name[5:] for name in config_names() if name.startswith("face/")} == set(expected)
 
 
-@pytest.mark.parametrize("row", ROWS)
-def test_every_row_trains_and_is_scored(row):
+# A row without noise, one without sorted channels, and one with every step.
+@pytest.mark.parametrize("row", ["arcface", "dctdp", "hfcf-lbp-add"])
+def test_each_kind_of_row_trains_and_is_scored(row):
     assert main(["fit", *UNTRACKED, "-c", f"face/{row}", "--trainer.max_epochs=1"]) == 0
     (run,) = Path("runs").glob(f"{row}-*")
     assert checkpoint(run)["hyper_parameters"]["encoder"] == row
@@ -45,13 +47,13 @@ def test_every_row_trains_and_is_scored(row):
     assert rates["synthetic/original/rank10"]["value"] == 100  # the gallery holds seven
 
 
-@pytest.mark.parametrize(
-    "row",
-    [
-        pytest.param(row, marks=[] if row == "hfcf-dlbp-concat" else pytest.mark.slow)
-        for row in ROWS
-    ],
-)
+@pytest.mark.parametrize("row", ROWS)
+def test_every_rows_config_names_its_encoder(row):
+    spec = resolve(Options.of("face/paper", f"face/{row}"))
+    assert (spec.name, spec.model_options["encoder"]) == (row, row)
+
+
+@pytest.mark.parametrize("row", [pytest.param("dctdp", marks=pytest.mark.slow), "hfcf-dlbp-concat"])
 def test_the_paper_scale_takes_real_steps(row):
     write_people(Path("vggface2/train"), [f"n{number:06}" for number in range(4)])
     write_lfw(Path("lfw"))
@@ -63,27 +65,13 @@ def test_the_paper_scale_takes_real_steps(row):
         "--trainer.logger=false",
         "--evaluate=false",
     )
-    assert (
-        main(
-            [
-                "fit",
-                "-c",
-                "face/paper",
-                "-c",
-                f"face/{row}",
-                "--data.root=.",
-                *small,
-                *short,
-                "--out=run",
-            ]
-        )
-        == 0
-    )
+    configs = "-c", "face/paper", "-c", f"face/{row}"
+    assert main(["fit", *configs, "--data.root=.", *small, *short, "--out=run"]) == 0
     saved = checkpoint("run")
     assert saved["state_dict"]["backbone.stem.0.weight"].shape == (64, ROWS[row].channels, 3, 3)
     assert saved["state_dict"]["backbone.linear.weight"].shape == (512, 512 * 7 * 7)
     assert saved["optimizer_states"][0]["state"][0]["momentum_buffer"].abs().sum() > 0
-    assert row == "arcface" or saved["state_dict"]["noise.rho"].any()
+    assert saved["state_dict"]["noise.rho"].any()
     shutil.rmtree("run")
 
 

@@ -40,8 +40,9 @@ def until(condition, seconds=400):
 class Slurm:
     def __init__(self, pid, state):
         self._enter = ["nsenter", f"--net=/proc/{pid}/ns/net"]
+        self.configuration = f"{state}/slurm.conf"
         self._variables = {
-            "SLURM_CONF": f"{state}/slurm.conf",
+            "SLURM_CONF": self.configuration,
             "GLOO_SOCKET_IFNAME": "lo",
             "OMP_NUM_THREADS": "1",
             "PYTHONPATH": os.pathsep.join(

@@ -42,8 +42,8 @@ PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 MinJobAge=3600
 GresTypes=gpu
-NodeName=127.0.0.2 NodeHostname=$host NodeAddr=127.0.0.1 Port=17001 CPUs=1 Gres=gpu:1
-NodeName=127.0.0.3 NodeHostname=$host NodeAddr=127.0.0.1 Port=17002 CPUs=1
+NodeName=127.0.0.2 NodeHostname=$host NodeAddr=127.0.0.1 Port=17001 CPUs=1 RealMemory=16000 Gres=gpu:1
+NodeName=127.0.0.3 NodeHostname=$host NodeAddr=127.0.0.1 Port=17002 CPUs=1 RealMemory=16000
 PartitionName=main Nodes=ALL Default=YES PriorityTier=1 GraceTime=120
 PartitionName=urgent Nodes=ALL PriorityTier=2
 EOF

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from bioveil.cli.cluster import names
+from bioveil.errors import BioveilError
 from bioveil.runs.options import run_overrides
 
 
@@ -59,7 +60,16 @@ def _runs(options: argparse.Namespace) -> None:
     print(listing(Path(options.folder).expanduser()))
 
 
+def _require_runs(*paths: str) -> None:
+    """As `Run.open` does, but before torch is imported."""
+    for path in paths:
+        if not Path(path, "run.json").expanduser().is_file():
+            raise BioveilError(f"{path} is not a run folder: it has no run.json.")
+
+
 def _report(options: argparse.Namespace) -> None:
+    _require_runs(options.run)
+
     from bioveil import files
     from bioveil.reports.run_report import page, write_report
     from bioveil.runs.run import Run
@@ -88,6 +98,8 @@ def _evaluate(options: argparse.Namespace) -> None:
 
 
 def _compare(options: argparse.Namespace) -> None:
+    _require_runs(*options.runs)
+
     from bioveil import api
 
     api.compare(*options.runs, table=options.table, out=options.out, show=print)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
+from weakref import WeakSet
 
 from bioveil.errors import BioveilError
 from bioveil.runs.run import Run, Sets
@@ -73,9 +74,18 @@ class Job:
         return self.needs[0] if self.command == "rescore" and self.needs else self
 
     def is_finished(self) -> bool:
+        if self in _FINISHED:
+            return True
         if self.expects is None and self.spec:
-            return self.run.status(self.spec).state == "finished"
-        return self.run.shows(self.sets)
+            finished = self.run.status(self.spec).state == "finished"
+        else:
+            finished = self.run.shows(self.sets)
+        if finished:
+            _FINISHED.add(self)
+        return finished
+
+
+_FINISHED: WeakSet[Job] = WeakSet()  # a sweep asks about every trial after each one
 
 
 def with_needs(jobs: Iterable[Job]) -> list[Job]:
