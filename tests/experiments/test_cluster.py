@@ -172,7 +172,7 @@ def test_a_users_table_is_trained_audited_and_collected_from_a_clean_environment
     assert slurm.finish(collect) == ["FAILED"]  # since it names the row that did not finish
     (log,) = Path("100%j/slurm").glob(f"*-{collect}.log")
     assert "Not finished: Broken" in log.read_text()
-    lines = csv.DictReader(Path("100%j/leaderboard-demo/table.csv").open())
+    lines = csv.DictReader(Path("100%j/leaderboard-demo/table.csv").read_text().splitlines())
     filled = {line["column"] for line in lines if line["row"] == "Mirrored" and line["value"]}
     assert {"synthetic", "synthetic/linked", "synthetic/reconstructed"} <= filled
 

@@ -184,7 +184,7 @@ def test_a_sweep_varies_a_protections_option_and_a_table_names_its_class(manual,
     Path("sweep.yaml").write_text(yaml.safe_dump(sweep))
     assert main(["sweep", "sweep.yaml"]) == 0
     models = map(FaceRecognizer.load_from_checkpoint, Path("runs").glob("*/checkpoints/best.ckpt"))
-    assert {model.upload_protection.sigma for model in models} == {0.1, 0.5}
+    assert {model.protection.sigma for model in models} == {0.1, 0.5}
 
     row = "--rows=own_protection.Decorrelated", *SMALL_FACES, "--trainer.max_epochs=1"
     assert main(["reproduce", "hfcf-table1", "--scale=demo", *row]) == 0

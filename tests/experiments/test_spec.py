@@ -46,7 +46,7 @@ def test_planning_builds_no_network_and_leaves_the_generators(finished_run, noth
         len(planned("reproduce", "leaderboard", "--scale=demo", "--rows=blur", *SMALL_FACES)) == 3
     )
     palms = "reproduce", "adaptpfl-table2", "--scale=demo", "--rows=adaptpfl", *SMALL_PALMS
-    assert [command[1] for command in planned(*palms)][0] == "--config=edges/demo"
+    assert planned(*palms)[0][1] == "--config=edges/demo"
     assert not Path("runs").exists()
     assert len(set(api.compare("first", "second", out="both")["row"])) == 2
     assert generators() == before

@@ -36,7 +36,7 @@ def test_the_packaged_configs_are_the_scales_and_the_rows():
 
 
 # A row without noise, one without sorted channels, and one with every step.
-@pytest.mark.parametrize("row", ["arcface", "dctdp", "hfcf-lbp-add"])
+@pytest.mark.parametrize("row", ["arcface", "dctdp", "hfcf-lbp-concat"])
 def test_each_kind_of_row_trains_and_is_scored(row):
     assert main(["fit", *UNTRACKED, "-c", f"face/{row}", "--trainer.max_epochs=1"]) == 0
     (run,) = Path("runs").glob(f"{row}-*")
