@@ -50,8 +50,8 @@ def launch_of(options: argparse.Namespace, command: Sequence[str]) -> "Launch":
     if collect and options.dry_run:
         raise BioveilError("--collect writes the results, and --dry-run nothing. Choose one.")
 
+    from bioveil.runs.jobs import Cluster
     from bioveil.runs.planner import Launch
-    from bioveil.runs.slurm import Cluster
 
     asked = {flag.replace("-", "_"): value for flag, value in given.items()}
     return Launch(Cluster(**asked) if options.slurm else None, options.dry_run, collect, command)

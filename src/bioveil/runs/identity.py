@@ -1,4 +1,4 @@
-"""Whether two configs are the same run, and the name of a run's folder."""
+"""Whether two configs or records are of the same run, and the name of a run's folder."""
 
 import hashlib
 import inspect
@@ -22,6 +22,28 @@ _TRAINER_RECIPE = (
     "precision accumulate_grad_batches gradient_clip_val gradient_clip_algorithm overfit_batches "
     "limit_train_batches fast_dev_run sync_batchnorm check_val_every_n_epoch val_check_interval"
 )
+
+
+def model_class(config: Config) -> Any:
+    return pkgutil.resolve_name(config["model"]["class_path"])
+
+
+def model_options(config: Config) -> Config:
+    return dict(config["model"].get("init_args", {}))
+
+
+def every_model_option(config: Config) -> Config:
+    """With those that the command line links to others, and the defaults that a subclass hides."""
+    options = {}
+    for kind in reversed(model_class(config).__mro__):
+        if hasattr(kind, "hparams"):  # a LightningModule
+            options |= {name: p.default for name, p in inspect.signature(kind).parameters.items()}
+    linked = {
+        "rounds": config["trainer"]["max_epochs"],
+        "image_size": config["data"].get("init_args", {}).get("image_size"),
+    }
+    options |= {name: value for name, value in linked.items() if name in options and value}
+    return options | model_options(config)
 
 
 def recipe(config: Config) -> Config:
@@ -139,3 +161,23 @@ def as_list(value: Any) -> list[Any]:
     if value is None:
         return []
     return value if isinstance(value, list) else [value]
+
+
+def changed_digests(stored: dict[str, str], now: dict[str, str], wording: str) -> list[str]:
+    """What is unknown on either side, such as a file that was deleted since, is not compared."""
+    return [wording.format(name) for name in now if stored.get(name, now[name]) != now[name]]
+
+
+def as_far_as_in(stored: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
+    """Released runs have no digest of every image, and are not done again for lacking it."""
+    return {key: value for key, value in now.items() if key != "content" or stored.get(key)}
+
+
+def matches(stored: Any, wanted: Any, key: str = "") -> bool:
+    """Whether `wanted` is a part of `stored`, at every depth but within a scorer's settings."""
+    if not (isinstance(wanted, dict) and isinstance(stored, dict)):
+        return bool(stored == wanted)
+    if key == "settings":
+        return wanted.items() <= stored.items()
+    parts = as_far_as_in(stored, wanted).items()
+    return all(name in stored and matches(stored[name], part, name) for name, part in parts)

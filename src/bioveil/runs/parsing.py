@@ -87,7 +87,8 @@ class Parsed(LightningCLI):
             help="Score after `fit`. `val` leaves the test data out.",
         )
         for name, (kind, default) in self.task.scorers.items():
-            parser.add_argument(f"--{name}", type=kind, default=default)
+            named = {"class_path": default} if isinstance(default, str) else default
+            parser.add_argument(f"--{name}", type=kind, default=named)
         for source, target in self.task.links.items():
             parser.link_arguments(source, f"model.init_args.{target}")
 

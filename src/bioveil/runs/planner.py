@@ -10,7 +10,7 @@ from pathlib import Path
 from bioveil.errors import BioveilError
 from bioveil.nn.pretrained import imagenet_weights
 from bioveil.runs import identity, rescore, slurm
-from bioveil.runs.jobs import Job, Resources, pending, run_here, with_needs
+from bioveil.runs.jobs import Cluster, Job, Resources, pending, run_here, with_needs
 from bioveil.runs.options import Options
 from bioveil.runs.run import Run, Sets
 from bioveil.runs.spec import Inputs, RunSpec, resolve
@@ -146,7 +146,7 @@ class Launch:
     `collect` runs nothing. `command` is the user's own, which a last SLURM job repeats.
     """
 
-    cluster: slurm.Cluster | None = None
+    cluster: Cluster | None = None
     dry_run: bool = False
     collect: bool = False
     command: Sequence[str] = ()

@@ -21,6 +21,7 @@ from bioveil.results import records
 from bioveil.results.environment import environment
 from bioveil.runs import identity
 from bioveil.runs.evidence import file_digest
+from bioveil.runs.identity import as_far_as_in, changed_digests, matches
 
 if TYPE_CHECKING:
     from bioveil.runs.spec import Inputs, RunSpec
@@ -142,7 +143,7 @@ class Run:
         # In this order, since another rank's `begin` writes the record first.
         config, record = self.read_config(), self.read_record()
         others = [*identity.changes(config, spec.config).values(), *self.edited(spec.code)]
-        others += _changed(record.get("weights", {}), spec.weights(), "other content in {}")
+        others += changed_digests(record.get("weights", {}), spec.weights(), "other content in {}")
         if not self.trained_on(inputs.data):
             others.append("other training data")
         if others:
@@ -169,7 +170,7 @@ class Run:
         record, scored = self.read_record(), self.sets()
         if not record["finished"] and record["data"] is not None:  # without data it only tests
             return False
-        if not _matches(scored, expected):
+        if not matches(scored, expected):
             return False
         checkpoint = self.source.checkpoint()  # deleting it leaves the figures valid
         try:
@@ -184,27 +185,25 @@ class Run:
         return not saved or steps <= {saved["global_step"]}
 
     def has_entries(self, expected: Sets) -> bool:
-        return _matches(self.sets(), expected)
+        return matches(self.sets(), expected)
 
     def scored_on_other_images(self, sets: Sets) -> list[str]:
         """The names of those sets that it has figures of, from other images."""
         scored, keys = self.sets(), ("fingerprint", "content")
         images = {name: {k: sets[name][k] for k in keys if k in sets[name]} for name in sets}
-        return [
-            name for name in sets if name in scored and not _matches(scored[name], images[name])
-        ]
+        return [name for name in sets if name in scored and not matches(scored[name], images[name])]
 
     def trained_on(self, description: dict[str, Any]) -> bool:
         stored = self.read_record()["data"]
         if stored is None:
             return False
-        return bool(stored == _as_far_as_in(stored, description))
+        return bool(stored == as_far_as_in(stored, description))
 
     def edited(self, code: dict[str, str]) -> list[str]:
         """How the user's classes differ from those that made its results."""
         if not (self.exists() and self.holds_results()):
             return []
-        return _changed(self.read_record().get("code", {}), code, "other code in {}")
+        return changed_digests(self.read_record().get("code", {}), code, "other code in {}")
 
     def differences(self, spec: "RunSpec") -> list[str]:
         """How the spec's model would embed otherwise than the run's, given the same weights."""
@@ -330,23 +329,3 @@ class Run:
 
 def _benchmarks(config: identity.Config) -> dict[str, str]:
     return dict(config["data"].get("init_args", {}).get("benchmarks") or {})
-
-
-def _changed(stored: dict[str, str], now: dict[str, str], wording: str) -> list[str]:
-    """What is unknown on either side, such as a file that was deleted since, is not compared."""
-    return [wording.format(name) for name in now if stored.get(name, now[name]) != now[name]]
-
-
-def _as_far_as_in(stored: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
-    """Released runs have no digest of every image, and are not done again for lacking it."""
-    return {key: value for key, value in now.items() if key != "content" or stored.get(key)}
-
-
-def _matches(stored: Any, wanted: Any, key: str = "") -> bool:
-    """Whether `wanted` is a part of `stored`, at every depth but within a scorer's settings."""
-    if not (isinstance(wanted, dict) and isinstance(stored, dict)):
-        return bool(stored == wanted)
-    if key == "settings":
-        return wanted.items() <= stored.items()
-    parts = _as_far_as_in(stored, wanted).items()
-    return all(name in stored and _matches(stored[name], part, name) for name, part in parts)

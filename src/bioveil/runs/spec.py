@@ -20,7 +20,7 @@ from bioveil.errors import BioveilError
 from bioveil.nn.pretrained import cached_file
 from bioveil.runs import evidence, identity
 from bioveil.runs.identity import Config, as_list
-from bioveil.runs.options import Options, class_of, config_path
+from bioveil.runs.options import Options, config_path
 from bioveil.runs.parsing import Parsed, blaming_the_options, parse
 from bioveil.runs.run import Run, Sets
 from bioveil.runs.tasks import Task
@@ -88,12 +88,12 @@ class RunSpec:
         return int(self.config["seed_everything"])
 
     @property
-    def model_class(self) -> type:
-        return class_of(self.config["model"]) or self.task.model
+    def model_class(self) -> Any:
+        return identity.model_class(self.config)
 
     @property
     def model_options(self) -> Config:
-        return dict(self.config["model"].get("init_args", {}))
+        return identity.model_options(self.config)
 
     @property
     def own_classes(self) -> list[str]:

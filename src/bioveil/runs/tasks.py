@@ -1,6 +1,5 @@
 """All that differs between a face, a palm and an edge run. The model's class decides which."""
 
-import inspect
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -19,8 +18,8 @@ from bioveil.lightning_modules import AdaptedRecognizer, EdgeDetector, FaceRecog
 from bioveil.lightning_modules.palm import PalmModel
 from bioveil.metrics.protocols import UNCHECKED
 from bioveil.recognizers import Pretrained, Recognizer, Untrained
-from bioveil.recognizers.loader import load_recognizer as describe_model
-from bioveil.runs.identity import Config
+from bioveil.recognizers.loader import load_recognizer
+from bioveil.runs.identity import Config, every_model_option, model_class, model_options
 from bioveil.runs.options import Options, class_of, config_names
 from bioveil.runs.run import Run
 
@@ -28,6 +27,10 @@ if TYPE_CHECKING:
     from bioveil.runs.spec import RunSpec
 
 _ONE_KIND = "Give -c a scale and a row of one kind: face/…, palm/… or edges/…."
+_IDENTIFICATION = {
+    "class_path": "bioveil.callbacks.Identification",
+    "init_args": {"protection": {"class_path": "bioveil.protection.PolyProtect"}},
+}
 
 
 class Task:
@@ -60,9 +63,9 @@ class Task:
 
     def check_options(self, command: str, config: Config) -> None:
         """Refuse what the model would, without building it."""
-        model = _model(config)
+        model = model_class(config)
         if self.trains and hasattr(model, "check_options"):
-            model.check_options(_all_options(config))
+            model.check_options(every_model_option(config))
         if config["start_from"] and not issubclass(model, FaceRecognizer):
             raise BioveilError("--start_from is for face runs.")
 
@@ -110,17 +113,8 @@ class FaceTask(Task):
     kind = "face"
     model: ClassVar[Any] = FaceRecognizer
     scorers: ClassVar = {
-        "verification": (
-            callbacks.Verification | None,
-            {"class_path": "bioveil.callbacks.Verification"},
-        ),
-        "identification": (
-            callbacks.Identification | None,
-            {
-                "class_path": "bioveil.callbacks.Identification",
-                "init_args": {"protection": {"class_path": "bioveil.protection.PolyProtect"}},
-            },
-        ),
+        "verification": (callbacks.Verification | None, "bioveil.callbacks.Verification"),
+        "identification": (callbacks.Identification | None, _IDENTIFICATION),
         "groups": (callbacks.Groups | None, None),
         "matching": (callbacks.SecureMatching | None, None),
         "umap": (callbacks.Umap | None, None),
@@ -132,7 +126,7 @@ class FaceTask(Task):
     unprotected = "face/arcface"
 
     def method(self, config: Config) -> str:
-        options = _options(config)
+        options = model_options(config)
         part = options.get("protection") or options.get("encoder", "")
         named = class_of(part) if isinstance(part, dict) or "." in part else None
         if named is None:
@@ -187,12 +181,12 @@ class AdaptedTask(FaceTask):
     model = AdaptedRecognizer
 
     def identify(self, config: Config) -> Config:
-        options = _all_options(config)
+        options = every_model_option(config)
         if options["fingerprint"]:
             return {}
         if not options["teacher"]:
             raise BioveilError("The adapted scale needs a pretrained model: give --model.teacher.")
-        teacher = describe_model(options["teacher"])
+        teacher = load_recognizer(options["teacher"])
         name = options["teacher_name"] or teacher.name
         return {"fingerprint": teacher.fingerprint, "teacher_name": name}
 
@@ -216,18 +210,20 @@ class PretrainedTask(FaceTask):
     trains = False
 
     def method(self, config: Config) -> str:
-        return str(_options(config)["name"])
+        return str(model_options(config)["name"])
 
     def identify(self, config: Config) -> Config:
-        options = _all_options(config)
+        options = every_model_option(config)
         if options["fingerprint"] and options["name"]:
             return {}
-        recognizer = describe_model(options["source"], options["client"])
+        recognizer = load_recognizer(options["source"], options["client"])
         return {"fingerprint": recognizer.fingerprint, "name": recognizer.name}
 
     def adapt(self, spec: "RunSpec", data: Any, model: Any) -> None:
         options = spec.model_options
-        recognizer = model.load() if model else describe_model(options["source"], options["client"])
+        recognizer = (
+            model.load() if model else load_recognizer(options["source"], options["client"])
+        )
         data.image_size = recognizer.size
         held_out = self.describe(data).get("fingerprint")
         seen = [*recognizer.seen, *(data.validation_names() if held_out else ())]
@@ -244,23 +240,21 @@ class PretrainedTask(FaceTask):
 class PalmTask(Task):
     kind = "palm"
     model: ClassVar[Any] = PalmModel
-    scorers: ClassVar = {
-        "drift": (callbacks.Drift | None, {"class_path": "bioveil.callbacks.Drift"})
-    }
+    scorers: ClassVar = {"drift": (callbacks.Drift | None, "bioveil.callbacks.Drift")}
     links: ClassVar = {"trainer.max_epochs": "rounds"}
     evaluation = callbacks.PalmEvaluation
     unprotected = "palm/centralised"
 
     def algorithm(self, config: Config) -> Algorithm:
-        return _model(config).algorithm_of(_all_options(config))  # type: ignore[no-any-return]
+        return model_class(config).algorithm_of(every_model_option(config))  # type: ignore[no-any-return]
 
     def method(self, config: Config) -> str:
         # A subclass that fixes the algorithm itself goes by its own name.
-        fixed = "algorithm" in _all_options(config).keys() - _options(config).keys()
+        fixed = "algorithm" in every_model_option(config).keys() - model_options(config).keys()
         return "" if fixed else self.algorithm(config).name
 
     def identify(self, config: Config) -> Config:
-        if _options(config).get("projection") != "auto":
+        if model_options(config).get("projection") != "auto":
             return {}
         return {"projection": getattr(self.algorithm(config), "projection", None)}
 
@@ -310,7 +304,9 @@ class UntrainedTask(PalmTask):
     trains = False
 
     def method(self, config: Config) -> str:
-        return str(instantiate("source", _all_options(config)["source"], Recognizer).name.lower())
+        return str(
+            instantiate("source", every_model_option(config)["source"], Recognizer).name.lower()
+        )
 
 
 class EdgeTask(Task):
@@ -348,25 +344,3 @@ def task_of(models: Sequence[type]) -> Task:
                     f"At the adapted scale, {model.__name__} must subclass AdaptedRecognizer."
                 )
     return tasks[-1] if tasks else KINDS["face"]
-
-
-def _model(config: Config) -> Any:
-    return class_of(config["model"]) or LightningModule
-
-
-def _options(config: Config) -> Config:
-    return dict(config["model"].get("init_args", {}))
-
-
-def _all_options(config: Config) -> Config:
-    """With those that the command line links to others, and the defaults that a subclass hides."""
-    options = {}
-    for kind in reversed(_model(config).__mro__):
-        if issubclass(kind, LightningModule):
-            options |= {name: p.default for name, p in inspect.signature(kind).parameters.items()}
-    linked = {
-        "rounds": config["trainer"]["max_epochs"],
-        "image_size": config["data"].get("init_args", {}).get("image_size"),
-    }
-    options |= {name: value for name, value in linked.items() if name in options and value}
-    return options | _options(config)
