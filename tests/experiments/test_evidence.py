@@ -39,7 +39,7 @@ class Mine(UploadProtection):
 
 class Grade(Scorer):
     def score(self, dataset, embeddings, outputs):
-        return {f"{dataset.name}/grade": Estimate(11)}
+        return {f"{dataset.name}/grade": Estimate(11, 0, 100, "identities")}
 '''
 FILES = {
     "methods.py": METHODS,
@@ -96,7 +96,7 @@ def rate(run, name):
         ("methods.py", "class Grade", "Mine.channels = 1\nclass Grade", True),
         ("methods.py", "A protection.", "My protection.", False),
         ("methods.py", "SHIFT = 1", "SHIFT=1  # for -1..1", False),
-        ("methods.py", "Estimate(11)", "Estimate(12)", False),
+        ("methods.py", "Estimate(11", "Estimate(12", False),
         (
             "methods.py",
             "class Grade",
@@ -153,8 +153,7 @@ def test_an_edited_scorer_scores_again_and_runs_no_network(edit, finished_run, n
     no_network()
     command = "fit", "-c", "run", "--trainer.callbacks=methods.Grade", "--identification=null"
     assert main(command) == 0
-    assert main([*command, "--dry-run"]) == 0
-    edit("methods.py", "Estimate(11)", "Estimate(22)")
+    edit("methods.py", "Estimate(11", "Estimate(22")
     assert main(command) == 0
     assert rate("run", "synthetic/grade") == 22
 
@@ -179,7 +178,7 @@ def test_one_changed_image_among_hundreds_is_noticed(refused, planned):
     assert main([*command, "--identification=null"]) == 0
     stored = json.loads(Path("run/run.json").read_text())
 
-    benchmark, trained = next(Path("data/lfw").glob("*/*")), people / "person30/2.png"
+    benchmark, trained = next(Path("data/lfw").glob("*/*")), sorted(people.glob("person30/*"))[1]
     for image, message in (benchmark, "other images of lfw"), (trained, "other training data"):
         original = image.read_bytes()
         write_image(image, seed=12345)

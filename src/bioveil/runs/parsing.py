@@ -48,6 +48,7 @@ _EXPECTED_WARNINGS = (
     "Using `DistributedSampler` with the dataloaders",
     "The `srun` command is available on your system but is not used",
     "It is recommended to use `self.log",  # of rates that rank 0 alone computes
+    r"\s*Changing class_path from",  # a row that has another class than its scale
     ".*LeafSpec.* is deprecated",
     ".*functional.all_gather is deprecated",
     "Grad strides do not match bucket view strides",  # of 1×1 kernels, where the layouts agree
