@@ -17,6 +17,7 @@ STRANGERS_NAMED = 0.01  # by a whole search
 COMPARISON_FMR = 0.001  # for a claimed name, and the most that any one comparison gets
 LEAST_PEOPLE = 10  # for a gallery to calibrate itself
 _MOST_SCORES, _SCORES_AT_ONCE = 1 << 26, 1 << 22
+_TAIL_PAIRS, _NEAR_ONE = 120, 1 - 1e-6
 
 Compare = Callable[[Tensor, Tensor], Tensor]
 
@@ -40,8 +41,9 @@ class Tail(NamedTuple):
     bounded: bool
 
     def exceeded_by(self, fmr: float) -> float:
-        """The score that the share `fmr` of strangers' comparisons are expected to exceed."""
-        score = self.start + self.scale * math.log(self.share / fmr)
+        """A score that at most the share `fmr` of strangers' comparisons should exceed."""
+        # The fit is an estimate, so it aims at half the rate.
+        score = self.start + self.scale * math.log(2 * self.share / fmr)
         return math.tanh(score) if self.bounded else score
 
 
@@ -52,14 +54,14 @@ def search_threshold(
     claimed: bool = False,
     compare: Compare = cosine,
 ) -> float:
-    """The score above which a search of `templates` (N, D) names about 1% of strangers.
+    """The score above which a search of `templates` (N, D) names at most about 1% of strangers.
 
     The rows are searched for among each other. `reference` is from other people, and counts where
     it rests on more pairs than the gallery has. A `claimed` name is one comparison and no search.
     """
-    own_tail = gallery_tail(templates, compare)
-    tails = [own_tail] if own_tail else []
-    if reference and (own_tail is None or reference.pairs > own_tail.pairs):
+    gallery_tail = tail_of(templates, torch.arange(len(templates)), compare)
+    tails = [gallery_tail] if gallery_tail else []
+    if reference and (gallery_tail is None or reference.pairs > gallery_tail.pairs):
         tails.append(reference)
     if not tails:
         raise BioveilError(
@@ -74,15 +76,10 @@ def comparison_fmr(people: int) -> float:
     return min(COMPARISON_FMR, STRANGERS_NAMED / people)
 
 
-def gallery_tail(templates: Tensor, compare: Compare = cosine) -> Tail | None:
-    """From rows that are of one person each, or None if they are too few."""
-    return tail_of(templates, torch.arange(len(templates)), compare)
-
-
 def tail_of(templates: Tensor, identities: Tensor, compare: Compare = cosine) -> Tail | None:
     """From the pairs of rows whose identities differ, or None if they are too few."""
     count = len(templates)
-    if count < 2:
+    if count < LEAST_PEOPLE:
         return None
     probes = min(count, max(1, _MOST_SCORES // count))
     most = max(_TAIL_PAIRS, probes // 4)
@@ -95,7 +92,7 @@ def tail_of(templates: Tensor, identities: Tensor, compare: Compare = cosine) ->
         pairs += len(scores)
         highest = torch.cat([highest, scores])
         highest = highest.topk(min(most + 1, len(highest))).values
-    if pairs < math.comb(LEAST_PEOPLE, 2):
+    if len(identities.unique()) < LEAST_PEOPLE and pairs < 1 / COMPARISON_FMR:
         return None
     highest = highest[: pairs // 3 + 1].double()
     bounded = bool(highest.abs().max() < 1.001)
@@ -105,9 +102,6 @@ def tail_of(templates: Tensor, identities: Tensor, compare: Compare = cosine) ->
     # The median, so that a few people who are enrolled under two names do not count.
     scale = float(excess.quantile(0.5)) / math.log(2)
     return Tail(pairs, len(excess) / pairs, float(highest[-1]), scale, bounded)
-
-
-_TAIL_PAIRS, _NEAR_ONE = 60, 1 - 1e-6
 
 
 def threshold(

@@ -13,6 +13,7 @@ from bioveil.alignment import CROP_SIDE, Points, check_size, crop, enlarged, shr
 Mask = NDArray[np.bool_]
 _SEARCH_SIDE, _SMALLEST_PHOTO = 400, 100
 _NOISE = 8  # grey levels
+_LEAST_CONTRAST = 4  # whole hands have 13 or more, and the patches within an ROI about 2
 # In distances between the two valleys: the ROI's side, and its centre's depth below them.
 _SIDE, _DEPTH = 7 / 6, 0.85
 
@@ -43,9 +44,10 @@ class PalmCutter:
 
     def _cut(self, photo: Image.Image) -> Image.Image | str:
         small = shrunk(photo, _SEARCH_SIDE)
-        hand = _hand(np.asarray(small, float))
-        if not 0.03 < hand.mean() < 0.9:
-            return "no hand stands out from the background"
+        rgb = np.asarray(small, float)
+        hand = _hand(rgb)
+        if not 0.03 < hand.mean() < 0.9 or _contrast(rgb, hand) < _LEAST_CONTRAST:
+            return "no hand stands out from a plain background"
         valleys = _outer_valleys(hand)
         if valleys is None:
             return "three valleys between spread fingers were not found"
@@ -89,6 +91,12 @@ def _hand(rgb: NDArray[np.float64]) -> Mask:
     regions, _ = ndimage.label(levels > edges[1 + between.argmax()])
     largest = np.bincount(regions.ravel(), minlength=2)[1:].argmax() + 1
     return np.asarray(ndimage.binary_fill_holes(regions == largest))
+
+
+def _contrast(rgb: NDArray[np.float64], hand: Mask) -> float:
+    """How far the hand's colour lies from the rim's, in units of the background's own spread."""
+    distances = np.linalg.norm(rgb - _rim_colour(rgb), axis=2)
+    return float(np.median(distances[hand]) / (3 + np.percentile(distances[~hand], 75)))
 
 
 def _outer_valleys(hand: Mask) -> Points | None:

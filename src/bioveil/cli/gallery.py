@@ -11,26 +11,22 @@ from bioveil.errors import BioveilError
 if TYPE_CHECKING:
     from bioveil.deployment import Gallery, Match
 
-_FMR = 0.001
-
 
 def add_commands(commands: Any) -> None:
-    enroll = _with_photos(
-        commands, "enroll", "add people to a gallery of protected templates", _enroll
-    )
+    enroll = _with_photos(commands, "enroll", "add people to an encrypted gallery", _enroll)
     enroll.add_argument("--name", help="of the one person shown (default: each photo's folder)")
     enroll.add_argument("--replace", action="store_true", help="reissue someone who is enrolled")
     enroll.add_argument(
         "--key-per-person",
         action="store_const",
         const=True,
-        help="in a new gallery, in place of one key",
+        help="of the --protection, in place of one for all",
     )
     enroll.add_argument(
         "--protection",
         type=str.lower,
         choices=("polyprotect", "signs"),
-        help="of the templates, in a new gallery (default: polyprotect)",
+        help="a research scheme to apply before the encryption, in a new gallery (default: none)",
     )
     enroll.add_argument("--overlap", type=int, help="PolyProtect's, in a new gallery (default: 4)")
 
@@ -43,13 +39,11 @@ def add_commands(commands: Any) -> None:
     )
     verify.add_argument("--name", required=True, help="the claimed person")
     for parser in identify, verify:
-        rate = f"false matches among strangers' pairs in the validation data (default: {_FMR})"
-        parser.add_argument("--fmr", type=float, help=rate)
         parser.add_argument(
-            "--calibrate",
-            type=Path,
-            metavar="DIR",
-            help="labelled crops of other people, in place of the run's validation data",
+            "--fmr",
+            type=float,
+            help="false matches a comparison, measured on other people (default: what keeps a "
+            "whole search to about 1%% of strangers, and at most 0.001)",
         )
         parser.add_argument("--csv", type=Path, metavar="FILE", help="also write the answers here")
         remote = parser.add_argument_group("in place of --gallery, to ask a `bioveil party server`")
@@ -59,7 +53,10 @@ def add_commands(commands: Any) -> None:
     revoke = commands.add_parser("revoke", help="erase people's templates and keys")
     revoke.set_defaults(action=_revoke)
     revoke.add_argument("names", nargs="*", metavar="NAME")
-    revoke.add_argument("--all", action="store_true", help="everyone, and so the gallery's key too")
+    revoke.add_argument("--all", action="store_true", help="everyone")
+    revoke.add_argument(
+        "--keyless", action="store_true", help="the people whom an older key file does not know"
+    )
     revoke.add_argument(
         "--erase-keys",
         action="store_true",
@@ -84,14 +81,24 @@ def add_commands(commands: Any) -> None:
 
 def _with_photos(commands: Any, name: str, purpose: str, run: object) -> argparse.ArgumentParser:
     parser: argparse.ArgumentParser = commands.add_parser(name, help=purpose, description=purpose)
-    parser.set_defaults(action=run, calibrate=None, name=None)
+    parser.set_defaults(action=run, name=None)
     parser.add_argument("model", help="a face or palm checkpoint, its run, or an ONNX file")
     parser.add_argument("photos", type=Path, nargs="+", help="images, folders, or path,label lists")
     _add_files(parser, required=name == "enroll")
     parser.add_argument("--client", help="whose model of a federation to use")
     parser.add_argument(
-        "--align", action="store_true", help="find the face or the palm's ROI first"
+        "--align",
+        action=argparse.BooleanOptionalAction,
+        help="find the face or the palm's ROI in every photo, or in none (default: in those that "
+        "are not crops)",
     )
+    parser.add_argument(
+        "--calibrate",
+        type=Path,
+        metavar="DIR",
+        help="labelled photos of other people, in place of the run's validation data",
+    )
+    parser.add_argument("--label-column", metavar="NAME", help="a list's column that names people")
     return parser
 
 
@@ -119,7 +126,8 @@ def _enroll(options: argparse.Namespace) -> None:
         if scheme is SignProjection:
             raise BioveilError("--overlap is PolyProtect's, so leave it out with signs.")
         protection = PolyProtect(overlap=options.overlap)
-    people, gallery = by_person(options.photos, options.name), _opened(options)
+    people = by_person(options.photos, options.name, options.label_column)
+    gallery = _opened(options)
     gallery.enroll(
         people,
         replace=options.replace,
@@ -133,42 +141,46 @@ def _enroll(options: argparse.Namespace) -> None:
 
 def _match(options: argparse.Namespace) -> None:
     from bioveil import files
-    from bioveil.deployment.photos import labelled
+    from bioveil.deployment.photos import listed
     from bioveil.reports.text import as_text
 
     if bool(options.gallery) == bool(options.server):
         raise BioveilError("Give either --gallery FILE, or --server HOST:PORT with its --dealer.")
-    photos = list(labelled(options.photos))
+    photos = listed(options.photos, options.label_column)
     inputs = map(Path.resolve, (Path(options.model), *options.photos, *photos))
     if options.csv and (party.is_database(options.csv) or options.csv.resolve() in inputs):
         raise BioveilError(f"--csv would overwrite {options.csv}. Choose another file.")
     matches, note = (_ask_server if options.server else _ask_gallery)(options, photos)
     table = [["photo", "answer", "nearest", "score", "threshold"]]
-    for photo, each in zip(photos, matches, strict=True):
-        numbers = ["" if x is None else f"{x:.4f}" for x in (each.score, each.threshold)]
-        answer = "not acquired" if each.problem else each.name or "no match"
-        table.append([str(photo), answer, each.nearest or "", *numbers])
+    answers = list(zip(photos, matches, strict=True))
+    for photo, match in answers:
+        numbers = ["" if x is None else f"{x:.4f}" for x in (match.score, match.threshold)]
+        table.append([str(photo), match.answer, match.nearest or "", *numbers])
     print(as_text([line[:2] for line in table] if options.server else table), flush=True)
     print(f"{note}.", file=sys.stderr)
     if options.csv:
-        rows = [(str(photo), *each) for photo, each in zip(photos, matches, strict=True)]
+        rows = [(str(photo), *match) for photo, match in answers]
         files.write_rows(options.csv, ["photo", *matches[0]._fields], rows)
-    if failed := [
-        (photo, each.problem) for photo, each in zip(photos, matches, strict=True) if each.problem
-    ]:
+    failed = [(photo, match.problem) for photo, match in answers if match.problem]
+    if failed:
         raise BioveilError(
             f"Not acquired: {len(failed)} of {len(photos)}, such as {failed[0][0]}: {failed[0][1]}"
         )
 
 
 def _ask_gallery(options: argparse.Namespace, photos: list[Path]) -> tuple[list["Match"], str]:
-    gallery, fmr = _opened(options), _FMR if options.fmr is None else options.fmr
-    note = f"Thresholds are for a false-match rate of {fmr:g} a comparison"
+    from bioveil.calibration import comparison_fmr
+
+    gallery = _opened(options)
     if options.command == "verify":
-        return gallery.verify(options.name, photos, fmr=fmr), note
-    matches = gallery.identify(photos, fmr=fmr, secure=options.secure)
-    count = len(gallery.names())
-    note += f", so about {1 - (1 - fmr) ** count:.1%} of strangers match one of {count}"
+        matches, count = gallery.verify(options.name, photos, fmr=options.fmr), 1
+    else:
+        matches = gallery.identify(photos, fmr=options.fmr, secure=options.secure)
+        count = len(gallery.names())
+    fmr = options.fmr or comparison_fmr(count)
+    note = f"Thresholds are for a false-match rate of {fmr:.3g} a comparison"
+    if count > 1:
+        note += f", so about {1 - (1 - fmr) ** count:.1%} of strangers match one of {count}"
     return matches, note
 
 
@@ -194,20 +206,23 @@ def _ask_server(options: argparse.Namespace, photos: list[Path]) -> tuple[list["
 def _revoke(options: argparse.Namespace) -> None:
     from bioveil.deployment import Gallery
 
-    if (options.names and options.all) or not (options.names or options.all or options.erase_keys):
+    tidying = options.erase_keys or options.keyless
+    if (options.names and options.all) or not (options.names or options.all or tidying):
         raise BioveilError("Name the people to revoke, or give --all.")
     gallery = Gallery(options.gallery, keys=options.keys)
     names = gallery.names() if options.all else options.names
-    erased = gallery.revoke(names, erase_keys=options.erase_keys)
-    if options.erase_keys and not names:
+    erased = gallery.revoke(names, erase_keys=options.erase_keys, keyless=options.keyless)
+    if options.keyless:
+        print(f"{gallery.path} holds {len(gallery.names())}, who all have their keys.")
+    if options.erase_keys:
         print(f"Every key that {gallery.path} has revoked is erased.")
-    elif erased:
+    if names and erased:
         print(f"Templates erased, with their keys: {len(names)}. Enrol again to reissue.")
-    else:
+    elif names:
         print(
-            f"Templates erased: {len(names)}. Others still use a key of theirs, so a leaked copy\n"
-            "of a template stays valid. To replace a gallery's one key, revoke --all and enrol "
-            "everyone again."
+            f"Templates erased: {len(names)}. A copy of this gallery, or the gallery under an "
+            "earlier name, holds their keys.\nRevoke them there too, or erase the keys for every "
+            "copy with `bioveil revoke --erase-keys`."
         )
 
 

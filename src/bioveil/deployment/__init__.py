@@ -1,7 +1,22 @@
-"""Using a trained model: embeddings, a gallery of protected templates, and the deployment split."""
+"""Using a trained model: embeddings, an encrypted gallery, and the deployment split."""
+
+from typing import TYPE_CHECKING, Any
 
 from bioveil.deployment.embedder import Embedder
-from bioveil.deployment.export import ClientHalf, export
-from bioveil.deployment.gallery import Gallery, Match
+from bioveil.deployment.gallery import Gallery
+from bioveil.deployment.search import Match
+
+if TYPE_CHECKING:
+    from bioveil.deployment.export import ClientHalf, export
 
 __all__ = ["ClientHalf", "Embedder", "Gallery", "Match", "export"]
+
+
+def __getattr__(name: str) -> Any:
+    """Exporting needs Lightning, for which a gallery's commands should not wait."""
+    if name not in ("ClientHalf", "export"):
+        raise AttributeError(name)
+    from bioveil.deployment.export import ClientHalf, export
+
+    globals().update(ClientHalf=ClientHalf, export=export)
+    return globals()[name]

@@ -1,63 +1,45 @@
-"""Enrolment, identification and verification on protected templates."""
+"""Enrolment, identification and verification in an encrypted gallery."""
 
 import json
 import sqlite3
-import unicodedata
 import uuid
-import warnings
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
 
-import numpy as np
 import platformdirs
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from bioveil import files
-from bioveil.components import describe, instantiate
-from bioveil.datamodules.face.layouts import index_faces
-from bioveil.deployment import keys as keying
+from bioveil.components import describe
 from bioveil.deployment.embedder import Embedder, Photo
-from bioveil.deployment.keyring import Keyring
-from bioveil.deployment.stores import BACKUP, GALLERY
+from bioveil.deployment.search import Calibration, Rows, match, reads_as_answer, scheme_of
+from bioveil.deployment.search import Match as Match
+from bioveil.deployment.storage import BACKUP, GALLERY, stored_keys
+from bioveil.deployment.vault import (
+    Person,
+    Settings,
+    Vault,
+    key_ids,
+    read_people,
+    with_key,
+    write_people,
+)
 from bioveil.errors import BioveilError
-from bioveil.metrics.protocols import evenly
-from bioveil.metrics.search import unit_length
-from bioveil.protection import PolyProtect, TemplateProtection
-from bioveil.recognizers import Recognizer
-
-_QUERIES_AT_ONCE = 256
-
-
-class Match(NamedTuple):
-    """`name` is None for no match, and for a photo that has a `problem` in place of a score."""
-
-    name: str | None
-    nearest: str | None = None
-    score: float | None = None
-    threshold: float | None = None
-    problem: str | None = None
-
-
-class Rows(NamedTuple):
-    names: list[str]
-    templates: Tensor
-    key_ids: list[str]
-    keys: dict[str, Tensor]
-    protection: TemplateProtection
-    model: str
+from bioveil.names import folded
+from bioveil.protection import TemplateProtection, draw_key, protect
 
 
 class Gallery:
-    """A file of protected templates, one a person. The first enrolment creates it.
+    """A file of encrypted names and templates, one a person. The first enrolment creates it.
 
     Args:
         path: The gallery file.
         model: What embeds the photos. Enrolling and matching need it.
         keys: The key file. Default: one in the user's data folder, named after the gallery's id.
-        calibrate: Labelled crops of people who are not enrolled, on which thresholds are set.
+        calibrate: Labelled photos of people who are not enrolled, which help to set thresholds.
             Default: the run's validation data.
     """
 
@@ -68,21 +50,18 @@ class Gallery:
         keys: str | Path | None = None,
         calibrate: str | Path | None = None,
     ) -> None:
-        self.path, self._embedder, self._calibrate = Path(path).expanduser(), model, calibrate
+        self.path, self._embedder = Path(path).expanduser(), model
+        self._calibration = Calibration(model, calibrate) if model else None
         self._keys = Path(keys).expanduser() if keys else None
-        if model and type(model.recognizer).compare is not Recognizer.compare:
-            message = (
-                "Protected templates are matched by cosine, not by the model's own comparison."
-            )
-            warnings.warn(message, stacklevel=2)
         if self._keys and self._keys.resolve() == self.path.resolve():
             raise BioveilError(
                 "The keys are kept apart from the gallery. Give --keys another file."
             )
 
     def names(self) -> list[str]:
-        with GALLERY.opened(self.path) as db:
-            return [name for (name,) in db.execute("SELECT name FROM templates ORDER BY rowid")]
+        """Of everyone who is enrolled. They cannot be read without the key file."""
+        with self._opened() as vault:
+            return [person.name for person in vault.people]
 
     def key_file(self) -> Path:
         with GALLERY.opened(self.path) as db:
@@ -98,228 +77,181 @@ class Gallery:
     ) -> None:
         """All of them or none. A person's template is that of their photos' mean embedding.
 
-        `key_per_person` and `protection` are fixed when the gallery is created: by default one key
-        for all, and PolyProtect as in the paper.
+        `protection` is a research scheme to apply before the encryption, under one key for all or
+        a `key_per_person`. Both are fixed while the gallery has people in it.
         """
         names = _checked_names(people)
+        model, calibration = self._tools()
+        if self.path.is_file() and self.path.stat().st_size:
+            self.key_file()  # a wrong model shows before the photos are read
         counts = [len(photos) for photos in people.values()]
-        embedded = self._model([photo for photos in people.values() for photo in photos])
-        means = unit_length(torch.stack([each.mean(0) for each in embedded.split(counts)]))
-        asked = {
-            "key_per_person": key_per_person,
-            "protection": protection and describe(protection),
-        }
-        with GALLERY.opened(self.path, write=True, create=True) as db:
-            settings = self._settings(db, {k: v for k, v in asked.items() if v is not None})
-            stored = dict(db.execute("SELECT folded, key FROM templates"))
-            known = [name for name in names if folded(name) in stored]
+        embedded = model([photo for photos in people.values() for photo in photos])
+        means = F.normalize(torch.stack([photos.mean(0) for photos in embedded.split(counts)]))
+        calibration.load()  # here, so that no other writer waits for it
+        with self._opened(write=True, create=True) as vault:
+            scheme = self._scheme(vault, protection, key_per_person)
+            new = set(map(folded, names))
+            known = [person.name for person in vault.people if folded(person.name) in new]
             if known and not replace:
                 raise BioveilError(f"{known[0]} is enrolled already. Add --replace to reissue.")
-            scheme = instantiate("protection", settings["protection"], TemplateProtection)
-            keyring = self._keyring(db, settings, write=True)
-            if settings["key_per_person"] or not stored:
-                count = len(names) if settings["key_per_person"] else 1
-                keys = {uuid.uuid4().hex: keying.draw(scheme, means.shape[1]) for _ in range(count)}
-                keyring.add(keys)
-            else:
-                keys = keyring.read(stored.values())
-            ids = list(keys) * (len(names) // len(keys))
-            for name, mean, key in zip(names, means, ids, strict=True):
-                template = keying.protect(scheme, mean[None], keys[key]).numpy().astype("<f4")
-                row = folded(name), name, key, template.tobytes()
-                db.execute("INSERT OR REPLACE INTO templates VALUES (?, ?, ?, ?)", row)
-            keyring.settle([stored[folded(name)] for name in known])
+            templates, scheme_keys = _protected(vault, scheme, means)
+            reference = vault.people[-1].reference if vault.people else None
+            if scheme is None or not vault.settings["key_per_person"]:
+                key = torch.tensor(vault.keys[str(scheme_keys[0])]) if scheme else None
+                # What --calibrate gave at an earlier enrolment outranks the validation data.
+                if calibration.is_named or reference is None:
+                    reference = calibration.tail(scheme, key)
+            added = [
+                Person(name, template.numpy().astype("<f4").tobytes(), scheme_key, reference)
+                for name, template, scheme_key in zip(names, templates, scheme_keys, strict=True)
+            ]
+            vault.save([p for p in vault.people if folded(p.name) not in new] + added)
 
-    def revoke(self, names: Sequence[str], *, erase_keys: bool = False) -> bool:
-        """Erase their templates, and the keys that no one else uses. Returns whether all did go.
+    def revoke(
+        self, names: Sequence[str], *, erase_keys: bool = False, keyless: bool = False
+    ) -> bool:
+        """Erase their records and keys. Returns False if a key stays because a copy holds it.
 
-        A key that a copy of this gallery may need stays, with a warning. `erase_keys` erases those
-        too, now and from earlier revocations.
+        `erase_keys` erases such keys too, now and from earlier revocations. `keyless` also drops
+        the people whom the key file does not know, as when an older key file was put back.
         """
-        with GALLERY.opened(self.path, write=True) as db:
-            used = [self._rows_of(db, name)[0][1] for name in names]
-            keyring = self._keyring(db, self._settings(db), write=True)
-            db.executemany("DELETE FROM templates WHERE folded = ?", [(folded(n),) for n in names])
-            return keyring.settle(used, erase_keys)
+        with self._opened(write=True, forget_keyless=keyless) as vault:
+            enrolled = {folded(person.name) for person in vault.people}
+            for name in names:
+                if folded(name) not in enrolled:
+                    raise BioveilError(f"No {name} is enrolled in {self.path}.")
+            revoked = set(map(folded, names))
+            staying = [person for person in vault.people if folded(person.name) not in revoked]
+            return vault.save(staying, erase_keys)
 
     def backup(self, path: str | Path) -> None:
         """Write the gallery and its keys, as of one moment, to one new file."""
-        if (path := Path(path).expanduser()).exists():
+        path = Path(path).expanduser()
+        if path.exists():
             raise BioveilError(f"{path} exists already. Give the backup a new name.")
-        with GALLERY.opened(self.path) as db:
-            keys = self._keyring(db, self._settings(db)).read(
-                [key for _, key, _ in self._rows_of(db, None)]
-            )
-            with files.replacing(path) as new, BACKUP.opened(new, write=True, create=True) as saved:
-                _copy_people(db, saved)
-                rows = [(name, json.dumps(key.tolist())) for name, key in keys.items()]
-                saved.executemany("INSERT INTO keys VALUES (?, ?)", rows)
+        with self._opened() as vault:
+            people = [with_key(person, vault.keys) for person in self._everyone(vault)]
+        with (
+            files.replacing(path, secret=True) as temporary,
+            BACKUP.opened(temporary, write=True, create=True) as saved,
+        ):
+            write_people(saved, people, vault.settings, vault.keys)
+            rows = [(key, json.dumps(vault.keys[key])) for key in key_ids(people)]
+            saved.executemany("INSERT INTO keys VALUES (?, ?)", rows)
 
     def restore(self, path: str | Path, *, replace: bool = False) -> None:
         """Bring back a backup's people and keys. `replace` revokes those who are here now."""
-        with (
-            BACKUP.opened(Path(path).expanduser()) as saved,
-            GALLERY.opened(self.path, write=True, create=True) as db,
-        ):
+        path = Path(path).expanduser()
+        with BACKUP.opened(path) as saved:
             settings = self._settings(saved)
-            present = [key for (key,) in db.execute("SELECT key FROM templates")]
+            keys = {key: json.loads(text) for key, text in saved.execute("SELECT * FROM keys")}
+            people = read_people(saved, path, settings, keys)
+        with GALLERY.opened(self.path, write=True, create=True) as db:
+            present = len(stored_keys(db))
             if present and self._settings(db)["id"] != settings["id"]:
                 raise BioveilError(f"{path} is of another gallery. Give --gallery a new name.")
             if present and not replace:
                 raise BioveilError(
-                    f"{self.path} holds {len(present)}. Give --gallery a new name, or add "
+                    f"{self.path} holds {present}. Give --gallery a new name, or add "
                     "--replace to lose whoever was enrolled after the backup."
                 )
-            db.execute("DELETE FROM settings")
-            db.execute("DELETE FROM templates")
-            keyring = self._keyring(db, settings, write=True)
-            rows = saved.execute("SELECT id, json FROM keys")
-            keyring.add({name: torch.tensor(json.loads(text)) for name, text in rows})
-            _copy_people(saved, db)
-            keyring.settle(present)
+            current = self._settings(db) if present else settings
+            vault = Vault(db, self.path, self._key_file(settings), current, True, restoring=True)
+            vault.settings = settings
+            vault.keys |= keys
+            vault.save(people)
 
     def identify(
-        self, photos: Sequence[Photo], *, fmr: float = 1e-3, secure: bool = False
+        self, photos: Sequence[Photo], *, fmr: float | None = None, secure: bool = False
     ) -> list[Match]:
-        """The nearest person, if the score is above what the share `fmr` of strangers' pairs reach.
+        """The nearest person, if the score is above one that about 1% of strangers' searches reach.
 
+        With `fmr`, the threshold is what that share of single comparisons of strangers exceed.
         With `secure`, CrypTen computes the scores, with the server and dealer as local processes.
         """
-        return self._match(photos, None, fmr, secure)
+        model, calibration = self._tools()
+        return match(self.read(), model, calibration, photos, None, fmr, secure)
 
-    def verify(self, name: str, photos: Sequence[Photo], *, fmr: float = 1e-3) -> list[Match]:
-        return self._match(photos, name, fmr, secure=False)
-
-    def read(self, name: str | None = None) -> Rows:
-        """Everyone's templates and keys, or one person's."""
-        # The keys are read within the gallery's transaction, so no revocation comes between.
-        with GALLERY.opened(self.path) as db:
-            settings = self._settings(db)
-            rows = self._rows_of(db, name)
-            keys = self._keyring(db, settings).read([key for _, key, _ in rows])
-        if lost := [name for name, key, _ in rows if key not in keys]:
-            warnings.warn(
-                f"{len(lost)} of the people in {self.path}, such as {lost[0]}, have no key and "
-                "cannot match. Restore a backup, or enrol them with --replace.",
-                stacklevel=2,
-            )
-        names, ids, blobs = zip(*(row for row in rows if row[1] in keys), strict=True)
-        templates = torch.from_numpy(np.stack([np.frombuffer(blob, "<f4") for blob in blobs]))
-        scheme = instantiate("protection", settings["protection"], TemplateProtection)
-        return Rows(list(names), templates, list(ids), keys, scheme, settings["model"])
-
-    def _match(
-        self, photos: Sequence[Photo], name: str | None, fmr: float, secure: bool
+    def verify(
+        self, name: str, photos: Sequence[Photo], *, fmr: float | None = None
     ) -> list[Match]:
-        rows, thresholds = self.read(name), {}
-        if secure and len(rows.keys) > 1:
-            raise BioveilError(
-                f"--secure needs one key for the gallery, and {self.path} has one a person."
-            )
+        """Compare with one person alone. By default about 0.1% of strangers are accepted."""
+        (model, calibration), rows = self._tools(), self.read()
+        enrolled = list(map(folded, rows.names))
+        if folded(name) not in enrolled:
+            raise BioveilError(f"No {name} is enrolled in {self.path}.")
+        return match(rows, model, calibration, photos, enrolled.index(folded(name)), fmr)
 
-        def threshold(key: str) -> float:
-            if key not in thresholds:
-                embeddings, identities = self._calibration
-                templates = keying.protect(rows.protection, embeddings, rows.keys[key])
-                thresholds[key] = keying.threshold(templates, identities, fmr)
-            return thresholds[key]
+    def read(self) -> Rows:
+        """Everyone's names and templates, decrypted."""
+        with self._opened() as vault:
+            return Rows.of(self._everyone(vault), vault.keys, vault.settings)
 
-        threshold(rows.key_ids[0])  # a fault shows before the photos are read
-        found = self._model.try_each(photos)
-        acquired = [each for each in found if isinstance(each, Tensor)]
-        best = iter(_nearest(torch.stack(acquired), rows, secure) if acquired else [])
-        matches = []
-        for each in found:
-            if isinstance(each, str):
-                matches.append(Match(None, problem=each))
-                continue
-            score, row = next(best)
-            nearest, least = rows.names[row], threshold(rows.key_ids[row])
-            matches.append(Match(nearest if score > least else None, nearest, score, least))
-        return matches
+    def _everyone(self, vault: Vault) -> list[Person]:
+        if not vault.people:
+            raise BioveilError(f"No one is enrolled in {self.path}.")
+        return vault.people
 
-    @property
-    def _model(self) -> Embedder:
-        if self._embedder is None:
+    def _tools(self) -> tuple[Embedder, Calibration]:
+        if self._embedder is None or self._calibration is None:
             raise BioveilError("Give the Gallery its model, an Embedder.")
-        return self._embedder
+        return self._embedder, self._calibration
 
-    @cached_property
-    def _calibration(self) -> tuple[Tensor, Tensor]:
-        if self._calibrate is None:
-            embeddings, identities = self._model.validation()
-            chosen = evenly(len(identities), keying.CALIBRATION_IMAGES)
-            return embeddings[chosen], identities[chosen]
-        faces = index_faces(Path(self._calibrate).expanduser())
-        chosen = evenly(len(faces), keying.CALIBRATION_IMAGES)
-        batches = ([faces.image(index) for index in part.tolist()] for part in chosen.split(32))
-        embeddings = torch.cat([self._model.embed_crops(batch) for batch in batches])
-        return embeddings, torch.from_numpy(faces.labels)[chosen]
+    @contextmanager
+    def _opened(
+        self, write: bool = False, create: bool = False, forget_keyless: bool = False
+    ) -> Iterator[Vault]:
+        with GALLERY.opened(self.path, write, create) as db:
+            settings = self._settings(db)
+            yield Vault(db, self.path, self._key_file(settings), settings, write, forget_keyless)
 
-    def _settings(
-        self, db: sqlite3.Connection, asked: dict[str, Any] | None = None
-    ) -> dict[str, Any]:
-        if not (row := db.execute("SELECT json FROM settings").fetchone()):
-            new: dict[str, Any] = {"id": uuid.uuid4().hex, "model": self._model.fingerprint}
-            new |= {"key_per_person": False, "protection": describe(PolyProtect())}
-            row = (json.dumps(new | (asked or {})),)
-            db.execute("INSERT INTO settings VALUES (?)", row)
-        settings: dict[str, Any] = json.loads(row[0])
+    def _settings(self, db: sqlite3.Connection) -> Settings:
+        row = db.execute("SELECT json FROM settings").fetchone()
+        if row is None:
+            return {"id": uuid.uuid4().hex, "model": self._tools()[0].fingerprint}
+        settings: Settings = json.loads(row[0])
         if self._embedder and not self._embedder.recognizer.made(settings["model"]):
             raise BioveilError(f"{self.path} was enrolled with another checkpoint or client.")
-        if other := [key for key, value in (asked or {}).items() if settings[key] != value]:
-            raise BioveilError(
-                f"{self.path} has {other[0]} {settings[other[0]]}, which cannot change."
-            )
         return settings
 
-    def _rows_of(self, db: sqlite3.Connection, name: str | None) -> list[tuple[str, str, bytes]]:
-        where, values = ("ORDER BY rowid", []) if name is None else ("WHERE folded = ?", [name])
-        query = f"SELECT name, key, template FROM templates {where}"
-        if not (rows := db.execute(query, [folded(each) for each in values]).fetchall()):
-            raise BioveilError(
-                f"{'No one' if name is None else f'No {name}'} is enrolled in {self.path}."
-            )
-        return rows
+    def _scheme(
+        self, vault: Vault, protection: TemplateProtection | None, key_per_person: bool | None
+    ) -> TemplateProtection | None:
+        """The gallery's research scheme, which the first enrolment into an empty one chooses."""
+        settings, described = vault.settings, describe(protection) if protection else None
+        if not vault.people:
+            settings |= {"protection": described, "key_per_person": bool(key_per_person)}
+        asked: dict[str, object] = {"protection": described}
+        if settings["protection"]:
+            asked["key_per_person"] = key_per_person
+        for option, value in asked.items():
+            if value is not None and value != settings[option]:
+                raise BioveilError(
+                    f"{self.path} has {option} {settings[option]}, which cannot change."
+                )
+        return scheme_of(settings)
 
-    def _key_file(self, settings: dict[str, Any]) -> Path:
-        own = platformdirs.user_data_path("bioveil") / f"keys/{uuid.UUID(settings['id']).hex}.keys"
-        return self._keys or own
-
-    def _keyring(
-        self, db: sqlite3.Connection, settings: dict[str, Any], write: bool = False
-    ) -> Keyring:
-        return Keyring(db, self.path, self._key_file(settings), write)
-
-
-def _copy_people(source: sqlite3.Connection, target: sqlite3.Connection) -> None:
-    target.executemany("INSERT INTO settings VALUES (?)", source.execute("SELECT * FROM settings"))
-    rows = source.execute("SELECT * FROM templates ORDER BY rowid")
-    target.executemany("INSERT INTO templates VALUES (?, ?, ?, ?)", rows)
+    def _key_file(self, settings: Settings) -> Path:
+        name = f"keys/{uuid.UUID(settings['id']).hex}.keys"
+        return self._keys or platformdirs.user_data_path("bioveil") / name
 
 
-def _nearest(queries: Tensor, rows: Rows, secure: bool) -> list[tuple[float, int]]:
-    blocks = queries.split(_QUERIES_AT_ONCE)
-    if len(rows.keys) > 1:
-        keys = torch.stack([rows.keys[key] for key in rows.key_ids])
-        best = [rows.protection.stolen_key_scores(b, rows.templates, keys).max(1) for b in blocks]
-    else:
-        protected = [keying.protect(rows.protection, b, *rows.keys.values()) for b in blocks]
-        if secure:
-            from bioveil.mpc import LocalSession
-
-            with LocalSession(rows.templates) as session:
-                best = [session.scores(block).max(1) for block in protected]
-        else:
-            best = [(block @ rows.templates.T).max(1) for block in protected]
-    return [
-        pair for top in best for pair in zip(top.values.tolist(), top.indices.tolist(), strict=True)
-    ]
-
-
-def folded(name: str) -> str:
-    """`Zoë` is one person in any letter case, and as macOS or Linux encodes it."""
-    return unicodedata.normalize("NFKC", name).strip().casefold()
+def _protected(
+    vault: Vault, scheme: TemplateProtection | None, embeddings: Tensor
+) -> tuple[Tensor, list[str | None]]:
+    """The templates of new people, and the id of each one's scheme key."""
+    if scheme is None:
+        return embeddings, [None] * len(embeddings)
+    shared = not vault.settings["key_per_person"]
+    key = vault.people[0].scheme_key if shared and vault.people else None
+    templates, keys = [], []
+    for embedding in embeddings.split(1):
+        if key is None or not shared:
+            key = uuid.uuid4().hex
+            vault.keys[key] = draw_key(scheme, embeddings.shape[1]).tolist()
+        templates.append(protect(scheme, embedding, torch.tensor(vault.keys[key])))
+        keys.append(key)
+    return torch.cat(templates), list(keys)
 
 
 def _checked_names(people: Mapping[str, Sequence[Photo]]) -> list[str]:
@@ -327,6 +259,8 @@ def _checked_names(people: Mapping[str, Sequence[Photo]]) -> list[str]:
     for name, photos in people.items():
         if not name.strip() or not name.isprintable():
             raise BioveilError(f"{name!r} cannot be a name: it is empty, or is not plain text.")
+        if reads_as_answer(name):
+            raise BioveilError(f"{name!r} cannot be a name: it reads as an answer. Choose another.")
         if seen.setdefault(folded(name), name) != name:
             raise BioveilError(
                 f"{seen[folded(name)]} and {name} are one name. Join or rename them."

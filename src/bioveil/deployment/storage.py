@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bioveil.errors import BioveilError
-from bioveil.files import check_format
+from bioveil.files import check_format, make_folder
 
 _WAIT_SECONDS = 120
 
@@ -57,7 +57,7 @@ class Store(NamedTuple):
 
     def _find(self, path: Path, create: bool) -> None:
         if create and not path.exists():
-            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            make_folder(path.parent)
             os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
         if not path.is_file():
             raise BioveilError(f"The {self.what} {path} does not exist.")
@@ -88,16 +88,24 @@ class Store(NamedTuple):
         check_format(path, version, self.format)
 
 
-_PEOPLE = (
-    "settings (json TEXT NOT NULL)",
-    "templates (folded TEXT PRIMARY KEY, name TEXT, key TEXT, template BLOB)",
-)
+# Format 1 of a gallery and a backup had the plain table `templates` in place of `people`.
+_PEOPLE = "settings (json TEXT NOT NULL)", "people (key TEXT PRIMARY KEY, record BLOB NOT NULL)"
 _KEYS = "keys (id TEXT PRIMARY KEY, json TEXT NOT NULL)"
 _HOLDERS = "holders (key TEXT, gallery TEXT, revoked INT, PRIMARY KEY (key, gallery)) WITHOUT ROWID"
 
-GALLERY = Store("gallery", int.from_bytes(b"BVgl"), 1, _PEOPLE)
+GALLERY = Store("gallery", int.from_bytes(b"BVgl"), 2, _PEOPLE)
 KEYS = Store("key file", int.from_bytes(b"BVky"), 2, (_KEYS, _HOLDERS))  # 1 had no holders
-BACKUP = Store("backup", int.from_bytes(b"BVbk"), 1, (*_PEOPLE, _KEYS))
+BACKUP = Store("backup", int.from_bytes(b"BVbk"), 2, (*_PEOPLE, _KEYS))
+
+
+def format_of(db: sqlite3.Connection, schema: str = "main") -> int:
+    return int(db.execute(f"PRAGMA {schema}.user_version").fetchone()[0])
+
+
+def stored_keys(db: sqlite3.Connection) -> list[str]:
+    """The id of the key that each of a gallery's rows needs."""
+    table = "templates" if format_of(db) == 1 else "people"
+    return [key for (key,) in db.execute(f"SELECT key FROM {table}")]
 
 
 def _remove_spent_journals(path: Path) -> None:
@@ -107,7 +115,7 @@ def _remove_spent_journals(path: Path) -> None:
     """
     for listing in path.parent.glob(f"{glob.escape(path.name)}-mj{'[0-9A-F]' * 9}"):
         journals = filter(None, listing.read_bytes().split(b"\0"))
-        if not any(Path(os.fsdecode(each)).exists() for each in journals):
+        if not any(Path(os.fsdecode(journal)).exists() for journal in journals):
             listing.unlink()
 
 
