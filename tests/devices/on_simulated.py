@@ -6,11 +6,12 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 import simulated
 import torch
 from fakes import SMALL_PALMS, UNTRACKED, write_lfw, write_people
-from foreign_models import write_onnx
+from foreign_models import ARCHITECTURES, export_onnx, write_onnx
 from lightning import Callback
 from simulated import DEVICE, counts
 
@@ -18,8 +19,10 @@ from bioveil.attacks import UploadLeak
 from bioveil.audit.face import uploads
 from bioveil.audit.face.attacker import Attacker
 from bioveil.cli import main
-from bioveil.experiments.configs import config_names
+from bioveil.foreign import model_file
+from bioveil.foreign.network import ForeignNetwork
 from bioveil.nn import LaplaceNoise
+from bioveil.runs.options import config_names
 from bioveil.transforms import ROWS, Encoder
 from bioveil.uploads import BlockShuffle
 
@@ -121,7 +124,8 @@ class Reads(Callback):
 @pytest.mark.parametrize(
     "options",
     [
-        *(["-c", f"face/{row}"] for row in ROWS),
+        # The test above has every row's encoder. These have each kind of step.
+        *(["-c", f"face/{row}"] for row in ("arcface", "dctdp", "hfcf-lbp-concat")),
         *(["-c", f"face/{row}"] for row in ("partialface", "minusface", "blur")),
         ["-c", "face/block-shuffle", "--model.protection.cells=4"],
         *([f"--model.head={head}"] for head in ("cosface", "adaface", "partialfc")),
@@ -140,6 +144,21 @@ def test_a_training_step_reads_back_only_when_it_logs(options):
     assert main(["fit", *FACES, *options, *UNSCORED, *logged, *watched, *sampled]) == 0
     assert Reads.steps[1:4] == [[], [], []]
     assert Reads.steps[4]  # the fourth step has logged
+
+
+@pytest.mark.parametrize("opset", [11, 17, 20])
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_an_export_embeds_as_onnx_runtime_does_and_trains(architecture, opset):
+    path, images = export_onnx("a.onnx", architecture, opset), 255 * torch.rand(3, 3, 16, 16)
+    session = onnxruntime.InferenceSession(path)
+    expected = torch.tensor(session.run(None, {"image": images.numpy() / 127.5 - 1})[0])
+    for trainable in False, True:
+        network = ForeignNetwork(model_file.read(path), trainable).to(DEVICE)
+        embeddings = network(images.to(DEVICE))
+        assert embeddings.device == DEVICE
+        torch.testing.assert_close(embeddings.cpu(), expected, atol=1e-4, rtol=0)
+    embeddings.sum().backward()
+    assert any(weight.grad is not None and weight.grad.any() for weight in network.parameters())
 
 
 def test_a_foreign_model_is_adapted_and_evaluated():

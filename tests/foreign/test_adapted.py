@@ -10,14 +10,17 @@ import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
-from foreign_models import write_onnx
+from fakes import UNTRACKED
+from foreign_models import export_onnx, write_onnx
 
 from bioveil import api
 from bioveil.cli import main
-from bioveil.datamodules.face.drawing import draw_face
 from bioveil.deployment import ClientHalf, Embedder
-from bioveil.foreign.stem import Stem
+from bioveil.drawing import draw_face
+from bioveil.foreign import model_file
+from bioveil.foreign.network import ForeignNetwork
 from bioveil.lightning_modules import FaceRecognizer
+from bioveil.nn.unet import Stem
 
 SMALL = "--data.exclude=null", "--data.validation_identities=4", "--data.image_size=16"
 SMALL += "--trainer.accelerator=cpu", "--trainer.logger=false"
@@ -96,6 +99,37 @@ def test_the_upload_comes_to_give_the_teachers_embedding_and_the_checkpoint_stan
     assert api.Run.open(trained).flags["lfw"] == flags
 
 
+@pytest.mark.parametrize(
+    "teacher",
+    [
+        pytest.param(("iresnet", 11), marks=pytest.mark.slow),
+        ("mobilefacenet", 17),
+        pytest.param(("mobilefacenet", 20), marks=pytest.mark.slow),
+        pytest.param("our own", marks=pytest.mark.slow),  # an IResNet at opset 20
+    ],
+    ids=str,
+)
+def test_torchs_exports_and_our_own_are_adapted_and_exported_again(world, teacher):
+    if teacher == "our own":
+        assert main(["fit", *UNTRACKED, "-c", "face/arcface", "--out=plain"]) == 0
+        assert main(["export", "plain", "."]) == 0
+    else:
+        export_onnx("server.onnx", *teacher)
+    short = "--model.teacher=server.onnx", "--trainer.limit_train_batches=3", "--out=run"
+    assert main([*fit(world), *short]) == 0
+    model = FaceRecognizer.load_from_checkpoint("run/checkpoints/best.ckpt").eval()
+    untaught = ForeignNetwork(model_file.read("server.onnx"), trainable=True)
+    pairs = zip(model.backbone.body.parameters(), untaught.parameters(), strict=True)
+    assert all(
+        not after.equal(before) for after, before in pairs if after.requires_grad and after.ndim > 1
+    )
+    assert main(["export", "run", "halves"]) == 0
+    upload = ClientHalf.load("halves/client.pt")(torch.randint(256, (3, 3, 16, 16)).byte())
+    server = onnxruntime.InferenceSession("halves/server.onnx")
+    embeddings = torch.tensor(server.run(None, {"upload": upload.numpy()})[0])
+    assert F.cosine_similarity(embeddings, model.backbone(upload)).min() > 0.9999
+
+
 def test_labels_count_only_with_the_margin_loss_and_a_stopped_run_resumes(world, monkeypatch):
     command = [*fit(world), "--evaluate=false", "--trainer.limit_train_batches=3"]
     assert main([*command, "--out=whole"]) == 0
@@ -171,20 +205,11 @@ def test_a_foreign_model_works_where_a_run_does(world, commands, refused, capsys
 
 
 @pytest.mark.slow
-def test_two_ranks_adapt_and_the_halves_are_exported(world):
+def test_two_ranks_adapt(world):
     ranks = "--trainer.devices=2", "--trainer.strategy=ddp", "--out=run"
     command = [sys.executable, "-m", "bioveil", *fit(world), *ranks]
     subprocess.run(command, check=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, timeout=300)
     assert json.loads(Path("run/run.json").read_text())["ranks"] == 2
-    assert main(["export", "run", "halves"]) == 0
-    upload = ClientHalf.load("halves/client.pt")(torch.randint(256, (3, 3, 16, 16)).byte())
-    (found,) = onnxruntime.InferenceSession("halves/server.onnx").run(
-        None, {"upload": upload.numpy()}
-    )
-    expected = (
-        FaceRecognizer.load_from_checkpoint("run/checkpoints/best.ckpt").eval().backbone(upload)
-    )
-    torch.testing.assert_close(torch.tensor(found), expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.slow

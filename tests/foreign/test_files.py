@@ -1,8 +1,6 @@
 import argparse
 from pathlib import Path
 
-import huggingface_hub
-import numpy as np
 import onnxruntime
 import pytest
 import torch
@@ -11,8 +9,6 @@ from foreign_models import iresnet18, write_onnx
 from safetensors.torch import save_file
 from torchvision.models import resnet18
 
-from bioveil.datamodules.formats.images import read_image
-from bioveil.deployment import Embedder
 from bioveil.errors import BioveilError
 from bioveil.foreign import model_file
 from bioveil.foreign.network import ForeignNetwork
@@ -33,8 +29,6 @@ def by_the_runtime(path, inputs):
     ("written", "options", "inputs"),
     [
         ({}, "", IMAGES / 127.5 - 1),
-        ({"batch": 1}, "", IMAGES / 127.5 - 1),
-        ({"batch": 3}, "", IMAGES / 127.5 - 1),
         ({"centring": True}, "", IMAGES / 127.5 - 1),
         ({}, ",order=BGR,range=0:1", IMAGES.flip(1) / 255),
     ],
@@ -48,16 +42,6 @@ def test_an_onnx_file_embeds_as_its_runtime_does(written, options, inputs):
     torch.testing.assert_close(trainable(IMAGES), frozen(IMAGES), atol=1e-4, rtol=0)
     assert list(trainable.parameters())
     assert not list(frozen.parameters())
-
-
-@pytest.mark.parametrize("name", ["mobilefacenet", "dlib_resnet"])
-def test_real_models_agree_with_their_runtime(benchmarks, name):
-    path, photos = benchmarks(f"models/{name}.onnx"), sorted(benchmarks("lfw").glob("Aa*/*"))[:4]
-    pixels = torch.stack(
-        [torch.tensor(np.array(read_image(each))).movedim(2, 0) for each in photos]
-    )
-    expected = by_the_runtime(path, pixels / 127.5 - 1)
-    torch.testing.assert_close(Embedder(path)(photos), expected, atol=1e-4, rtol=0)
 
 
 class Trap:
@@ -119,25 +103,10 @@ def test_weights_that_fit_in_part_and_files_of_other_models_are_refused():
         ("a.onnx,order=gbr", "order=rgb or bgr"),
         ("a.onnx,range=1:0", "must rise"),
         ("absent.onnx", "neither"),
+        ("owner/models/a.onnx", "neither"),  # the hub is asked only for hf://
     ):
         with pytest.raises(BioveilError, match=message):
             load_recognizer(model)
-
-
-def test_the_hub_is_asked_only_for_a_file_that_is_named(monkeypatch):
-    asked = []
-
-    def download(*name, revision):
-        asked.append((*name, revision))
-        return write_onnx("cached.onnx")
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    with pytest.raises(BioveilError, match="neither"):
-        load_recognizer("owner/models/a.onnx")
-    found = load_recognizer("hf://owner/models@v2/faces/a.onnx,order=bgr")
-    assert asked == [("owner/models", "faces/a.onnx", "v2")]
-    assert found.fingerprint == load_recognizer("cached.onnx,order=bgr").fingerprint
-    assert found.fingerprint != load_recognizer("cached.onnx").fingerprint
 
 
 @pytest.mark.slow

@@ -1,5 +1,10 @@
+import hashlib
+import shutil
 import subprocess
 import sys
+import threading
+from functools import partial
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import huggingface_hub
@@ -9,13 +14,14 @@ import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
-from foreign_models import ARCHITECTURES, export_onnx, write_onnx
+from foreign_models import ARCHITECTURES, export_onnx, iresnet18, write_onnx
 from onnx import TensorProto, helper, numpy_helper
 from onnxruntime.quantization import QuantFormat, quantize_dynamic, quantize_static
 from PIL import Image
 
+from bioveil import api
 from bioveil.errors import BioveilError
-from bioveil.foreign import model_file, trial
+from bioveil.foreign import model_file, state_dicts, trial
 from bioveil.foreign.network import ForeignNetwork
 from bioveil.recognizers import load_recognizer
 
@@ -194,30 +200,55 @@ def test_quantised_graphs_embed_and_cannot_teach():
             ForeignNetwork(model_file.read(model), trainable=True)
 
 
+class Hub(BaseHTTPRequestHandler):
+    """Serves the folder `served` as one revision of one repository."""
+
+    def do_HEAD(self):
+        self.file = Path(
+            "served", self.path.removeprefix("/owner/faces/resolve/refs%2Fpr%2F1/onnx/")
+        )
+        content = self.file.read_bytes() if self.file.is_file() else b""
+        self.send_response(200 if content else 404)
+        self.send_header("X-Repo-Commit", "a" * 40)
+        self.send_header("ETag", f'"{hashlib.sha256(content).hexdigest()}"')
+        self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+
+    def do_GET(self):
+        self.do_HEAD()
+        self.wfile.write(self.file.read_bytes())
+
+
 def test_weights_beside_the_graph_are_found_here_and_on_the_hub(monkeypatch):
     expected = by_the_runtime(write_onnx("plain.onnx"), USUAL)
-    for folder in "blobs", "snapshot":
-        Path(folder).mkdir()
+    Path("served").mkdir()
     external = {"save_as_external_data": True, "location": "a.data", "size_threshold": 64}
-    onnx.save(onnx.load("plain.onnx"), "blobs/a.onnx", **external)
-    asked = []
+    onnx.save(onnx.load("plain.onnx"), "served/a.onnx", **external)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        local = {
+            "endpoint": f"http://127.0.0.1:{hub.server_port}",
+            "cache_dir": "hub",
+            "token": False,
+        }
+        monkeypatch.setattr(
+            huggingface_hub, "hf_hub_download", partial(huggingface_hub.hf_hub_download, **local)
+        )
+        models = [load_recognizer("hf://owner/faces@refs/pr/1/onnx/a.onnx")]
+        with pytest.raises(BioveilError, match="hf auth login"):
+            load_recognizer("hf://owner/faces/absent.onnx")
+        hub.shutdown()
+    models += map(load_recognizer, ["served/a.onnx", next(Path("hub").rglob("a.onnx"))])
+    for model in models:
+        torch.testing.assert_close(model(IMAGES), expected, atol=1e-4, rtol=0)
 
-    def download(repository, file, revision):  # as the hub's cache has it
-        asked.append((repository, file, revision))
-        link = Path("snapshot", Path(file).name)
-        link.symlink_to(Path("blobs", link.name).rename(f"blobs/{len(asked)}").absolute())
-        return str(link)
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    for model in "blobs/a.onnx", "hf://owner/faces@refs/pr/1/onnx/a.onnx", "snapshot/a.onnx":
-        torch.testing.assert_close(load_recognizer(model)(IMAGES), expected, atol=1e-4, rtol=0)
-    assert asked == [("owner/faces", f"onnx/a.{end}", "refs/pr/1") for end in ("onnx", "data")]
-    Path("snapshot/a.data").unlink()
+    Path("served/a.data").rename("elsewhere")
     with pytest.raises(BioveilError, match=r"keeps its weights in a\.data"):
-        load_recognizer("snapshot/a.onnx")
-    Path("snapshot/a.data").symlink_to(Path("plain.onnx").absolute())
+        load_recognizer("served/a.onnx")
+    Path("served/a.data").symlink_to(Path("elsewhere").absolute())
     with pytest.raises(BioveilError, match="links to another folder"):
-        load_recognizer("snapshot/a.onnx")
+        load_recognizer("served/a.onnx")
 
 
 def photos(benchmarks, names):
@@ -253,6 +284,32 @@ def test_an_order_that_the_trial_cannot_tell_is_asked_for(benchmarks):
 
     with pytest.raises(BioveilError, match="order=rgb or ,order=bgr"):
         trial.settle(blueprint, either_way)
+
+
+def test_a_state_dicts_order_is_found_by_trial_whatever_its_names_say(benchmarks, monkeypatch):
+    """No trained IResNet is at hand, so a real model that wants BGR stands in for its layers."""
+    source = benchmarks("models/mobilefacenet.onnx")
+    swapped = rewritten(source, "bgr.onnx", **SWAPPED) + ",range=-1:1,order=bgr"
+    layers = ForeignNetwork(model_file.read(swapped), trainable=True).body
+    monkeypatch.setattr(state_dicts, "build", lambda weights: layers)
+    torch.save(iresnet18("irse", torch.zeros(1, 3, 112, 112))[0], "unprefixed.pth")
+    assert model_file.read("unprefixed.pth")["usual"] == "rgb"
+    assert load_recognizer("unprefixed.pth").network.blueprint["order"] == "bgr"
+
+
+def test_mbf_has_its_known_accuracy_on_lfw(benchmarks):
+    """The first 15 mated and 15 other pairs of each fold. On all 6,000 it has 99.5."""
+    lfw = benchmarks("lfw").absolute()
+    lines = (lfw / "pairs.txt").read_text().splitlines()[1:]
+    chosen = [line.split() for place, line in enumerate(lines) if place % 300 < 15]
+    for pair in chosen:
+        for name, number in (pair[:2], (pair[0] if len(pair) == 3 else pair[2], pair[-1])):
+            photo = next((lfw / name).glob(f"*_{int(number):04}.*"))
+            Path("lfw", name).mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(photo, Path("lfw", name, photo.name))
+    Path("lfw/pairs.txt").write_text("10\t15\n" + "".join("\t".join(p) + "\n" for p in chosen))
+    run = api.evaluate(benchmarks("models/mbf.onnx"), data="lfw", options={"trainer.logger": False})
+    assert run.metrics.set_index("name")["value"]["lfw/accuracy"] >= 98.5
 
 
 def test_a_stored_fingerprint_keeps_its_range_and_order_without_a_trial(monkeypatch):

@@ -1,3 +1,6 @@
+import weakref
+
+import kornia
 import numpy as np
 import oracle
 import pytest
@@ -6,8 +9,9 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from bioveil.datamodules.augmentation import FaceAugmentation, Pipeline
 from bioveil.errors import BioveilError
-from bioveil.transforms import ROWS, Encoder, block_dct, dct, lbp
+from bioveil.transforms import DLBP, LBP, ROWS, BlockDCT, Encoder, FusedDCT, block_dct, dct, lbp
 
 KINDS = "noise", "few levels", "grey", "flat", "saturated"
 TABLE_1 = {
@@ -94,6 +98,41 @@ def test_output_is_that_of_each_image_alone_at_any_precision(device, row):
         with torch.autocast(device, dtype):
             encoded = encoder(images.to(dtype).contiguous(memory_format=torch.channels_last))
         torch.testing.assert_close(encoded, expected, rtol=0, atol=0)
+
+
+def test_the_steps_are_kornia_modules_that_compose_with_kornias_own(device):
+    image = picture("noise", 7, 6, 0)
+    mirrored = np.ascontiguousarray(image[..., ::-1])
+    coefficients = oracle.block_dct(mirrored)
+    for step, expected in (
+        (BlockDCT(), coefficients.reshape(192, 7, 6)),
+        (FusedDCT(), oracle.fuse(coefficients)[0][1:]),
+        (LBP(), oracle.lbp(mirrored)),
+        (DLBP(), oracle.dlbp(mirrored)),
+        (Encoder("hfcf-lbp-concat"), oracle.encode("hfcf-lbp-concat", mirrored)),
+    ):
+        assert isinstance(step, kornia.core.ImageModule)
+        steps = kornia.augmentation.ImageSequential(
+            kornia.augmentation.RandomHorizontalFlip(p=1), step
+        )
+        np.testing.assert_allclose(
+            steps(batch(image, device).float())[0].cpu(), expected, atol=1e-3
+        )
+
+
+def test_a_pipeline_augments_in_training_alone_and_keeps_no_batch():
+    model, image = torch.nn.ModuleDict({"encoder": LBP()}), picture("noise", 5, 5, 0)
+    pipeline = Pipeline(FaceAugmentation(jitter=0.5)).of(model)
+    given = {"image": batch(image).expand(8, -1, -1, -1), "seed": torch.arange(8)}
+    trained, tested = pipeline.prepare(given, training=True), pipeline.prepare(given, False)
+    assert not trained["augmented"].equal(given["image"].float())
+    np.testing.assert_equal(
+        trained["inputs"][0].numpy(), oracle.lbp(trained["augmented"][0].numpy())
+    )
+    np.testing.assert_equal(tested["inputs"][0].numpy(), oracle.lbp(image))
+    np.testing.assert_equal(tested["mirrored"][0].numpy(), oracle.lbp(image[..., ::-1]))
+    output = weakref.ref(pipeline(given["image"]).untyped_storage())
+    assert output() is None
 
 
 def test_flat_images_have_no_ac_at_all(device):
