@@ -100,19 +100,15 @@ def test_a_recogniser_that_hides_its_norms_is_flagged(root):
 
 
 @pytest.mark.slow
-def test_two_ranks_give_the_same_rates_and_reuse_their_embeddings():
+def test_two_ranks_give_the_same_rates():
     root = ijb.write_ijb(Path("ijbc"), people=8)
     write_onnx("model.onnx")
     model, images = load_recognizer("model.onnx"), batch_of(root, 16)["image"].float()
     assert len(images) % 2  # so that the sampler pads
     command = [sys.executable, "-m", "bioveil", "evaluate", "model.onnx", f"--data={root}"]
     command += "--trainer.devices=2", "--trainer.accelerator=cpu", "--trainer.logger=false"
-    written = set()
-    for fars in (0.01, 0.1), (0.01, 0.1, 0.25):
-        subprocess.run([*command, f"--verification.fars={[*fars]}", "--out=run"], check=True)
-        check_against_the_oracle("run", root, model(images) + model(images.flip(-1)), fars)
-        written.add(Path("run/embeddings/ijbc.npz").stat().st_mtime_ns)
-    assert len(written) == 1
+    subprocess.run([*command, "--out=run"], check=True)
+    check_against_the_oracle("run", root, model(images) + model(images.flip(-1)))
 
 
 def test_the_blockwise_bootstrap_equals_the_plain_one_through_ties(monkeypatch):

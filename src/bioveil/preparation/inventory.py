@@ -102,6 +102,8 @@ def _kind(path: Path, images: list[str], folders: list[str]) -> str | None:
         list_folder(path / name) for name in folders[:: len(folders) // _SAMPLED_FOLDERS + 1]
     ]
     if 2 * sum(bool(shots) for shots, _ in sampled) > len(sampled):
+        if len(folders) == 1 and any(map(holds_labels, filter(is_list, path.iterdir()))):
+            return None  # one folder of everyone's images, and a list that says who is who
         return "LFW" if find(path, "pairs.txt") else "identity folders"
     return "unlabelled images" if images and not any(map(any, sampled)) else None
 
