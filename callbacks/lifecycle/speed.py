@@ -14,6 +14,7 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.profilers import Profiler
+from lightning.pytorch.utilities import rank_zero_only
 
 from bioveil._progress import progress
 
@@ -99,75 +100,57 @@ class Speed(Callback):
 
 
 class Progress(ProgressBar):
-    """Shows a Trainer's steps with `progress`: a bar on a terminal, and lines in a log."""
+    """Shows a Trainer's batches with `progress`: a bar on a terminal, and lines in a log."""
 
     def __init__(self, speed: Speed) -> None:
         super().__init__()
-        self._speed, self._enabled = speed, True
-        self._training: Any = None
-        self._evaluating: Any = None
+        self._speed = speed
+        self._bars: dict[str, Any] = {}
 
     def disable(self) -> None:
-        self._enabled = False
+        """Lightning calls it on the other ranks, where `_advance` does nothing anyway."""
 
-    def enable(self) -> None:
-        self._enabled = True
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        left = trainer.estimated_stepping_batches - trainer.global_step
-        self._step = trainer.global_step
-        if self._enabled:
-            total = int(left) if 0 < left < math.inf else None
-            self._training = progress(None, "Training", total, "step")
-
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        if self._training is None:
-            return
-        step, loss = trainer.global_step, trainer.callback_metrics.get("train/loss")
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        step, notes = trainer.global_step, [f"epoch {trainer.current_epoch + 1}"]
+        loss = trainer.callback_metrics.get("train/loss")
         # Reading the loss waits for a GPU.
         if loss is not None and (loss.is_cpu or step % trainer.log_every_n_steps == 0):
-            notes = f"epoch {trainer.current_epoch + 1}", f"train/loss {float(loss):.4g}"
-            self._training.set_postfix_str(", ".join([*notes, *self._rate("training")]), False)
-        self._training.update(step - self._step)
-        self._step = step
+            notes.append(f"train/loss {float(loss):.4g}")
+        self._advance("training", step, trainer.estimated_stepping_batches, notes)
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._training is not None:
-            self._training.close()
-            print(", ".join([f"Trained to step {trainer.global_step}", *self._rate("training")]))
-
-    def on_validation_batch_start(
+    def on_validation_batch_end(
         self,
         trainer: Trainer,
         pl_module: LightningModule,
+        outputs: Any,
         batch: Any,
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
         self._current_eval_dataloader_idx = dataloader_idx
-        if self._enabled and not batch_idx:
-            self.on_validation_end(trainer, pl_module)
-            stage = "test" if trainer.testing else "predict" if trainer.predicting else "val"
-            batches = getattr(self, f"total_{stage}_batches_current_dataloader")
-            total = batches if math.isfinite(batches) else None
-            self._evaluating = progress(None, f"Embedding set {dataloader_idx + 1}", total, "batch")
+        stage = "test" if trainer.testing else "predict" if trainer.predicting else "val"
+        batches = getattr(self, f"total_{stage}_batches_current_dataloader")
+        self._advance("evaluation", batch_idx + 1, batches, [f"set {dataloader_idx + 1}"])
 
-    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
-        if self._evaluating is not None:
-            self._evaluating.set_postfix_str("".join(self._rate("evaluation")), False)
-            self._evaluating.update()
-
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._evaluating is not None:
-            self._evaluating.close()
-
-    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
     on_test_batch_end = on_predict_batch_end = on_validation_batch_end
-    on_test_end = on_predict_end = on_validation_end
 
-    def _rate(self, stage: str) -> list[str]:
-        rate = self._speed.rate(stage)
-        return [f"{rate:.0f} images/s"] if rate else []
+    @rank_zero_only
+    def on_train_end(self, trainer: Trainer, _: LightningModule) -> None:
+        print(f"Trained to step {trainer.global_step}, at {self._rate('training')}.", flush=True)
+
+    @rank_zero_only
+    def _advance(self, stage: str, done: int, total: float, notes: list[str]) -> None:
+        if stage not in self._bars:
+            self._bars[stage] = progress(None, stage, int(total) if 0 < total < math.inf else None)
+            self._bars[stage].n = self._bars[stage].last_print_n = done  # of a resumed run
+        bar = self._bars[stage]
+        bar.set_postfix_str(", ".join([*notes, self._rate(stage)]), refresh=False)
+        bar.update(done - bar.n)
+        if done == total:
+            self._bars.pop(stage).close()
+
+    def _rate(self, stage: str) -> str:
+        return f"{self._speed.rate(stage) or 0:.0f} images/s"
 
 
 def keep_freed_memory() -> None:

@@ -100,7 +100,7 @@ def rate(run, name):
         (
             "methods.py",
             "class Grade",
-            "import math\nclass Next(Mine): x = math.e\nclass Grade",
+            "class Next(Mine): channels = 1\nclass Grade",
             False,
         ),
         ("lab/unused.py", "1", "2", False),
@@ -164,9 +164,9 @@ def test_code_that_was_edited_after_its_import_is_not_recorded_as_run(edit):
     evidence.own_code(config)
     Path("methods.py").write_text(METHODS.replace("127.5", "128"))
     with pytest.raises(BioveilError, match=r"methods\.py has changed"):
-        evidence.require_imported_as_written(config)
+        evidence.own_code(config, as_imported=True)
     importlib.reload(module)
-    evidence.require_imported_as_written(config)
+    evidence.own_code(config, as_imported=True)
 
 
 def test_one_changed_image_among_hundreds_is_noticed(refused, planned):

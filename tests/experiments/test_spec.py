@@ -16,7 +16,6 @@ from torch import nn
 
 from bioveil import api
 from bioveil.cli import main
-from bioveil.runs.identity import short_hash
 from bioveil.runs.options import Options, config_names
 from bioveil.runs.run import Run
 from bioveil.runs.spec import resolve
@@ -94,16 +93,15 @@ def test_a_table_is_reproduced_outside_the_main_thread(commands):
     assert set(table["row"]) == {"arcface"}
 
 
-def test_a_run_stored_under_an_old_class_path_is_found_and_read(finished_run):
+def test_a_run_stored_with_an_old_class_path_is_read_with_todays(finished_run):
     old, new = "bioveil.nn.arcface.ArcFace", "bioveil.nn.ArcFace"
-    run = Path(f"runs/hfcf-dlbp-concat-{short_hash(old)}")
-    shutil.copytree(finished_run, run)
-    config = yaml.safe_load((run / "config.yaml").read_text())
+    shutil.copytree(finished_run, "run")
+    config = yaml.safe_load(Path("run/config.yaml").read_text())
     config["model"]["init_args"]["head"] = old
-    (run / "config.yaml").write_text(yaml.safe_dump(config))
-    spec = resolve(Options.typed([*UNTRACKED, f"--model.head={new}"]))
-    assert (spec.folder, Run(run).status(spec).state) == (run, "finished")
-    assert resolve(Options.of(run)).model_options["head"] == new
+    Path("run/config.yaml").write_text(yaml.safe_dump(config))
+    spec = resolve(Options.of("run"))
+    assert spec.model_options["head"] == new
+    assert Run.open("run").status(spec).state == "finished"
     checkpoint = upgrade({"state_dict": {old: 1}, "hyper_parameters": {"head": old}})
     assert checkpoint == {"state_dict": {old: 1}, "hyper_parameters": {"head": new}}
 

@@ -63,7 +63,7 @@ class Built:
 
 def build(spec: RunSpec, on_cpu: bool = False, adapt: bool = True) -> Built:
     """Seed, and make the objects. Without `adapt`, no pretrained model's file is needed yet."""
-    evidence.require_imported_as_written(spec.config)
+    evidence.own_code(spec.config, as_imported=True)
     seed_everything(spec.seed, workers=True, verbose=False)
     objects = spec.parsed.objects(with_model=True)
     model, data = objects["model"], objects["data"]

@@ -10,9 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from bioveil.upgrade import ADDED, upgrade
+from bioveil.upgrade import ADDED
 
 Config = dict[str, Any]
 # Options that leave the checkpoints as they are. The data's content is compared by fingerprint.
@@ -33,16 +31,13 @@ def model_options(config: Config) -> Config:
 
 
 def every_model_option(config: Config) -> Config:
-    """With those that the command line links to others, and the defaults that a subclass hides."""
+    """With the defaults of the base classes, which a subclass may hide."""
     options = {}
     for kind in reversed(model_class(config).__mro__):
         if hasattr(kind, "hparams"):  # a LightningModule
             options |= {name: p.default for name, p in inspect.signature(kind).parameters.items()}
-    linked = {
-        "rounds": config["trainer"]["max_epochs"],
-        "image_size": config["data"].get("init_args", {}).get("image_size"),
-    }
-    options |= {name: value for name, value in linked.items() if name in options and value}
+    if "rounds" in options:  # which the command line links to this
+        options["rounds"] = config["trainer"]["max_epochs"]
     return options | model_options(config)
 
 
@@ -112,34 +107,14 @@ def changes(
 
 def default_folder(config: Config, name: str, runs: Path) -> Path:
     """`runs/<name>-<hash>`: the same options find the same folder, whatever it was named."""
-    digests = _digests(config)
-    for digest in digests:
-        for record in sorted(runs.glob(f"*-{digest}/run.json")):
-            return record.parent
-    # A run's hash is of the class paths of its day, which an upgrade may since have changed.
-    for file in sorted(runs.glob(f"{name}-{'[0-9a-f]' * 8}/config.yaml")):
-        if _digest_today(file, file.stat().st_mtime_ns) == digests[0]:
-            return file.parent
-    return runs / f"{name}-{digests[0]}"
-
-
-def _digests(config: Config) -> tuple[str, str]:
-    """Today's, and that of release 0.1.0, in which a user's scorers counted."""
     options = recipe(config) | length(config)
     if not options["start_from"]:
         del options["start_from"]
-    released = options | {"trainer.callbacks": config["trainer"].get("callbacks")}
-    return short_hash(options), short_hash(released)
-
-
-@cache
-def _digest_today(file: Path, _modified: int) -> str | None:
-    """The hash of a stored config that names a class by an old path, and otherwise None."""
-    with suppress(yaml.YAMLError, KeyError, TypeError):
-        stored = yaml.safe_load(file.read_bytes())
-        if upgrade(stored) != stored:
-            return _digests(upgrade(stored))[0]
-    return None
+    released = options | {"trainer.callbacks": config["trainer"].get("callbacks")}  # by 0.1.0
+    for digest in map(short_hash, (options, released)):
+        for record in sorted(runs.glob(f"*-{digest}/run.json")):
+            return record.parent
+    return runs / f"{name}-{short_hash(options)}"
 
 
 def own_scorers(config: Config) -> list[Config]:
@@ -155,6 +130,17 @@ def own_scorers(config: Config) -> list[Config]:
 def short_hash(options: object) -> str:
     """Ends the name of the folder that these options lead to."""
     return hashlib.sha256(json.dumps(options, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def file_digest(path: Path) -> str:
+    status = path.stat()
+    return _file_digest(path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+@cache
+def _file_digest(path: Path, *_version: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def as_list(value: Any) -> list[Any]:

@@ -14,6 +14,7 @@ from bioveil.runs.jobs import Cluster, Job, Resources, pending, run_here, with_n
 from bioveil.runs.options import Options
 from bioveil.runs.run import Run, Sets
 from bioveil.runs.spec import Inputs, RunSpec, resolve
+from bioveil.runs.tasks import PalmTask
 
 _PRETRAINING = "HED's pretraining"
 
@@ -131,8 +132,12 @@ def _scored_otherwise(run: Run, spec: RunSpec) -> bool:
 
 def _resources(spec: RunSpec) -> Resources:
     data, weights = spec.config["data"].get("init_args", {}), spec.model_options.get("weights")
+    most_ranks = None
+    if isinstance(spec.task, PalmTask):
+        alone = not spec.trains or spec.task.algorithm(spec.config).pooled
+        most_ranks = 1 if alone else spec.inputs.clients
     return Resources(
-        most_ranks=spec.task.most_ranks(spec),
+        most_ranks=most_ranks,
         workers=data.get("num_workers", 0),
         batch_size=data.get("batch_size") if spec.kind == "face" else None,
         downloads=(weights,) if spec.trains and isinstance(weights, str) else (),

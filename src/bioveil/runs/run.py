@@ -20,8 +20,7 @@ from bioveil.metrics import Estimate
 from bioveil.results import records
 from bioveil.results.environment import environment
 from bioveil.runs import identity
-from bioveil.runs.evidence import file_digest
-from bioveil.runs.identity import as_far_as_in, changed_digests, matches
+from bioveil.runs.identity import as_far_as_in, changed_digests, file_digest, matches
 
 if TYPE_CHECKING:
     from bioveil.runs.spec import Inputs, RunSpec

@@ -22,7 +22,7 @@ from bioveil.runs import evidence, identity
 from bioveil.runs.identity import Config, as_list
 from bioveil.runs.options import Options, config_path
 from bioveil.runs.parsing import Parsed, blaming_the_options, parse
-from bioveil.runs.run import Run, Sets
+from bioveil.runs.run import Run, Sets, Status
 from bioveil.runs.tasks import Task
 
 
@@ -114,15 +114,19 @@ class RunSpec:
 
     @cached_property
     def prerequisite(self) -> "RunSpec | None":
-        """The run that pretrains this one's edge detector, in a folder that fits its images."""
+        """The run that pretrains this one's edge detector."""
         options = self.task.prerequisite(self)
         if options is None:
             return None
         spec = resolve(options, indexed=self.indexed)
+        status = Status("new")
         with suppress(BioveilError):  # its images need not be kept once it has finished
-            for run in Run(spec.home).with_siblings():
-                if run.status(spec).state != "other":
-                    return spec.moved_to(run.path)
+            status = Run(spec.folder).status(spec)
+        if status.state == "other":
+            raise BioveilError(
+                f"{spec.folder} {status.reason}. Move it away to pretrain HED anew, or name the "
+                "run to use with --model.edges."
+            )
         return spec
 
     @cached_property
@@ -154,31 +158,19 @@ class RunSpec:
 
     def weights(self) -> dict[str, str]:
         """By option, a digest of each file that training starts from, as far as it is here now."""
-        digests = {}
-        for name, file in self._pretrained_files():
-            if file is not None:
-                digests[name] = evidence.file_digest(file)
-        if self.prerequisite:
-            with suppress(BioveilError):
-                digests["the images of model.edges"] = identity.short_hash(
-                    self.prerequisite.inputs.data
-                )
-        return digests
-
-    def _pretrained_files(self) -> Iterator[tuple[str, Path | None]]:
         # A teacher or a source is known by its fingerprint, and so is left out of the recipe.
-        options = identity.network(self.config) | {"start_from": self.config["start_from"]}
-        unused = self.task.unused_options(self)
-        for name, value in _texts(options):
-            if name in unused:
-                continue
-            if name == "model.weights":
-                yield name, cached_file(value)
-            elif name == "model.edges" and self.prerequisite:
-                yield name, Run(self.prerequisite.folder).checkpoint()
-            elif name in ("start_from", "model.edges") or Path(value).suffix:
+        named = dict(
+            _texts(identity.network(self.config) | {"start_from": self.config["start_from"]})
+        )
+        if self.prerequisite:
+            named["model.edges"] = str(self.prerequisite.folder)
+        digests = {}
+        for name, value in named.items():
+            place = cached_file(value) if name == "model.weights" else Path(value)
+            if place and (place.suffix or name in ("model.weights", "model.edges", "start_from")):
                 with suppress(BioveilError, OSError, RuntimeError):
-                    yield name, files.checkpoint_of(value)
+                    digests[name] = identity.file_digest(files.checkpoint_of(place))
+        return digests
 
 
 def resolve(
@@ -228,20 +220,17 @@ def resolve(
 
 def survey(spec: RunSpec, data: Any, scorers: Mapping[str, Any]) -> Inputs:
     """Index the data for a `fit`, and meet any fault of it now, not after hours of training."""
-    task = spec.task
-    task.check_data(spec, data, scorers)
-    sets: Sets = {}
-    protocols = {}
-    for stage in task.stages(spec, data):
-        sets |= facts_of(data, stage)
-        if stage == "test":
-            protocols = task.protocols(data)
-    return Inputs(task.describe(data), sets, protocols, len(getattr(data, "client_names", ())))
-
-
-def facts_of(data: Any, stage: str) -> Sets:
-    """What a stage will record of each set that it scores."""
-    return {dataset.name: dataset.facts() for dataset in data.evaluation_sets(stage)}
+    spec.task.check_data(spec, data, scorers)
+    datasets = [
+        one for stage in spec.task.stages(spec, data) for one in data.evaluation_sets(stage)
+    ]
+    protocols = {
+        dataset.name: {name: int((~pairs.mated).sum()) for name, pairs in dataset.pairs.items()}
+        for dataset in datasets
+        if spec.kind == "face" and dataset.name != "val"
+    }
+    sets = {dataset.name: dataset.facts() for dataset in datasets}
+    return Inputs(spec.task.describe(data), sets, protocols, len(getattr(data, "client_names", ())))
 
 
 def _with_its_run(command: str, options: Options) -> Options:

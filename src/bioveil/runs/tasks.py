@@ -74,6 +74,10 @@ class Task:
 
     def check_data(self, spec: "RunSpec", data: Any, scorers: Mapping[str, Any]) -> None:
         """Refuse data that does not suit the command."""
+        kinds = {"palm": PalmDataModule, "edges": BSDSDataModule}
+        kind = next((name for name, base in kinds.items() if isinstance(data, base)), "face")
+        if kind != self.kind:
+            raise BioveilError(f"A {self.kind} run cannot use {type(data).__name__}. {_ONE_KIND}")
 
     def stages(self, spec: "RunSpec", data: Any) -> list[str]:
         """What `fit` evaluates."""
@@ -88,18 +92,6 @@ class Task:
     def describe(self, data: Any) -> dict[str, Any]:
         """What a run records of its training data."""
         return dict(data.describe())
-
-    def protocols(self, data: Any) -> dict[str, dict[str, int]]:
-        """Each benchmark's pair lists, with their non-mated counts."""
-        return {}
-
-    def most_ranks(self, spec: "RunSpec") -> int | None:
-        """How many it can keep busy, if that has a limit."""
-        return None
-
-    def unused_options(self, spec: "RunSpec") -> set[str]:
-        """Those that name pretrained weights which this run never loads."""
-        return set()
 
     def prerequisite(self, spec: "RunSpec") -> Options | None:
         """A run that must finish before this one can start."""
@@ -135,8 +127,7 @@ class FaceTask(Task):
         return getattr(named, "row", named.__name__) if built_in else named.__name__
 
     def check_data(self, spec: "RunSpec", data: Any, scorers: Mapping[str, Any]) -> None:
-        if isinstance(data, PalmDataModule | BSDSDataModule):
-            raise BioveilError(f"A face model cannot use {type(data).__name__}. {_ONE_KIND}")
+        super().check_data(spec, data, scorers)
         stages = self.stages(spec, data) if spec.command == "fit" else []
         for dataset in (dataset for stage in stages for dataset in data.evaluation_sets(stage)):
             for note, names in dataset.notes.items():
@@ -157,12 +148,6 @@ class FaceTask(Task):
 
     def monitor(self, spec: "RunSpec", data: Any) -> tuple[str, str] | None:
         return ("val/eer", "min") if spec.config["verification"] else None
-
-    def protocols(self, data: Any) -> dict[str, dict[str, int]]:
-        return {
-            dataset.name: {name: int((~pairs.mated).sum()) for name, pairs in dataset.pairs.items()}
-            for dataset in data.evaluation_sets("test")
-        }
 
     def start(self, spec: "RunSpec", model: Any, data: Any) -> None:
         if not spec.config["start_from"]:
@@ -268,27 +253,15 @@ class PalmTask(Task):
                 "Use --model.clip and --data.batch_size."
             )
 
-    def check_data(self, spec: "RunSpec", data: Any, scorers: Mapping[str, Any]) -> None:
-        if not isinstance(data, PalmDataModule):
-            raise BioveilError(f"A federation cannot use {type(data).__name__}. {_ONE_KIND}")
-
     def monitor(self, spec: "RunSpec", data: Any) -> tuple[str, str]:
         return data.protocol.monitor  # type: ignore[no-any-return]
-
-    def most_ranks(self, spec: "RunSpec") -> int:
-        alone = not self.trains or self.algorithm(spec.config).pooled
-        return 1 if alone else spec.inputs.clients
-
-    def unused_options(self, spec: "RunSpec") -> set[str]:
-        if not self.trains:
-            return {"model.weights", "model.edges"}
-        return set() if self.algorithm(spec.config).uses_edges else {"model.edges"}
 
     def prerequisite(self, spec: "RunSpec") -> Options | None:
         """HED's pretraining, if the model names an `edges/…` config."""
         source = spec.model_options.get("edges")
         named = source in config_names() and source.startswith("edges/")
-        if not named or "model.edges" in self.unused_options(spec) or Path(source).exists():
+        used = self.trains and self.algorithm(spec.config).uses_edges
+        if not (named and used) or Path(source).exists():
             return None
         values = {"runs": spec.runs, "trainer.logger": False, "trainer.devices": 1}
         if source != "edges/demo":
@@ -314,10 +287,9 @@ class EdgeTask(Task):
     model = EdgeDetector
     evaluation = callbacks.EdgeEvaluation
 
-    def check_data(self, spec: "RunSpec", data: Any, scorers: Mapping[str, Any]) -> None:
-        if not isinstance(data, BSDSDataModule):
-            raise BioveilError(f"An edge detector cannot use {type(data).__name__}. {_ONE_KIND}")
-        if spec.command in ("test", "predict"):
+    def check_options(self, command: str, config: Config) -> None:
+        super().check_options(command, config)
+        if command in ("test", "predict"):
             raise BioveilError("An edge detector has validation images only: use `validate`.")
 
     def stages(self, spec: "RunSpec", data: Any) -> list[str]:

@@ -27,7 +27,7 @@ from bioveil.results import environment
 from bioveil.runs.build import Built, build
 from bioveil.runs.options import Options
 from bioveil.runs.run import Run
-from bioveil.runs.spec import RunSpec, facts_of, resolve, survey
+from bioveil.runs.spec import RunSpec, resolve, survey
 
 _CONNECT_SECONDS = 30
 _TAGS = "synthetic", "simulated devices"
@@ -141,7 +141,7 @@ def _evaluate(built: Built, stage: str, checkpoint: Path | None, holders: list[R
     if holders:
         paths = [holder.path for holder in holders]
         scored = built.evaluation.score_saved(trainer, model, data, stage, checkpoint, paths)
-    if scored and set(scored) == set(facts_of(data, stage)):
+    if scored and len(scored) == len(data.evaluation_sets(stage)):
         return
     quiet = {"return_predictions" if stage == "predict" else "verbose": False}
     with _without_benchmarks(data, scored) if scored else nullcontext():
