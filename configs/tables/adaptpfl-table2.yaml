@@ -22,7 +22,7 @@ rows:
   - fedproc
   - fedavg-hed
   - adaptpfl
-rates:
+columns:
   - [accuracy, precision, recall, f1]
   - [open-set/same-device eer, open-set/cross-device eer]
   - [eer, rank1]

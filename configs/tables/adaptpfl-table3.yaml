@@ -8,7 +8,7 @@ notes:
     palms are withheld for the open-set EER and for FedML.
 baseline: adaptpfl
 rows: [compcode, adaptpfl, no-iim, no-cim, no-ilaa, no-glaa, fedavg-hed]
-rates:
+columns:
   - [accuracy, precision, recall, f1]
   - [open-set/same-device eer, open-set/cross-device eer]
   - [eer, rank1]

@@ -20,8 +20,6 @@ sets:
   desk: [lfw]
   adapted: [lfw]
   paper: [lfw, cfp-fp, agedb, calfw, cplfw]
-folders: {cfp-fp: cfp, cfp-ff: cfp}
-bins: {cfp-fp: cfp_fp.bin, cfp-ff: cfp_ff.bin, agedb: agedb_30.bin}
 paper_columns: [lfw, cfp-fp, agedb, calfw, cplfw]
 paper:
   arcface: [99.70, 98.14, 95.62, 94.28, 93.10]

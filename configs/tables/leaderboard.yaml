@@ -21,8 +21,6 @@ sets:
   desk: [lfw]
   adapted: [lfw]
   paper: [lfw]
-folders: {cfp-fp: cfp, cfp-ff: cfp}
-bins: {cfp-fp: cfp_fp.bin, cfp-ff: cfp_ff.bin, agedb: agedb_30.bin}
 marks:
   adapted:
     partialface: &short >-

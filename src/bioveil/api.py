@@ -6,7 +6,6 @@ A mistake in files or options raises `bioveil.errors.BioveilError`.
 
 import os
 import re
-import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,21 +17,18 @@ from bioveil import benchmarks as known_sets
 from bioveil import rates
 from bioveil.audit import auditor
 from bioveil.audit.options import AuditOptions
-from bioveil.audit.tables import frontier
-from bioveil.audit.tables.cost import add_costs
-from bioveil.audit.tables.rows import add_audits
 from bioveil.datamodules import FaceDataModule
 from bioveil.datamodules.face.layouts import index_faces
 from bioveil.datamodules.roots import data_root, locate
 from bioveil.errors import BioveilError
-from bioveil.experiments.jobs.launch import Launch
-from bioveil.experiments.tables import comparison
-from bioveil.experiments.tables import reproduce as tables
 from bioveil.recognizers.loader import Model, source_of
 from bioveil.runs import rescore as rescoring
 from bioveil.runs import training
 from bioveil.runs.options import Options, Values
+from bioveil.runs.planner import Launch
 from bioveil.runs.run import Run
+from bioveil.tables import comparison
+from bioveil.tables import reproduce as tables
 
 __all__ = ["Run", "audit", "compare", "evaluate", "fit", "reproduce", "rescore"]
 
@@ -142,12 +138,9 @@ def reproduce(
     `table` is a packaged one or a YAML file. `effort` takes the options of each row's audit, such
     as `judge` and `steps`, and for `privacy-frontier` either `budgets` or `vary` and `values`.
     """
-    effort = {name: value for name, value in effort.items() if value is not None}
-    varied = {name: effort.pop(name) for name in ("vary", "values", "budgets") if name in effort}
-    name = os.fspath(table)
     request = tables.Request(
-        name.lower() if name.lower() in ("all", frontier.NAME) else name,
-        scale.lower(),
+        os.fspath(table),
+        scale,
         Path(out).expanduser(),
         _folder(data),
         Options.of(*_several(rows)).configs,
@@ -158,19 +151,7 @@ def reproduce(
         source_of(teacher) if teacher else None,
         effort,
     )
-    launch = launch or Launch()
-    command = (
-        shlex.join(["bioveil", *launch.command]) if launch.command else "bioveil.api.reproduce"
-    )
-    if request.table == frontier.NAME:
-        planned = [frontier.plan(request, command, **varied)]
-    elif varied:
-        raise BioveilError(f"--{next(iter(varied))} is an option of {frontier.NAME}.")
-    else:
-        planned = tables.plan(request, command)
-    for each in planned:
-        add_audits(each, request)
-    return tables.carry_out(planned, request, launch, show, add_costs)
+    return tables.run(request, launch or Launch(), show)
 
 
 def compare(
@@ -184,14 +165,7 @@ def compare(
     It has the columns of `table`, or else all that the runs and their audits can fill.
     """
     paths = [Run.open(run).path for each in runs for run in _several(each)]
-    named = os.fspath(table) if table else None
-    command = shlex.join(
-        ["bioveil", "compare", *map(str, paths), *[f"--table={named}"] * bool(named)]
-    )
-    planned = comparison.plan(paths, named, Path(out).expanduser(), command)
-    add_costs(planned)
-    show(f"{planned.write().text()}\nThe files are in {planned.folder}.")
-    return planned.frame()
+    return comparison.run(paths, os.fspath(table) if table else None, Path(out).expanduser(), show)
 
 
 def _given(values: dict[str, Any]) -> dict[str, Any]:

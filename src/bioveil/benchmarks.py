@@ -51,9 +51,8 @@ def bin_of(name: str) -> str:
     return (DATA_SETS[name].bin if name in DATA_SETS else None) or f"{name}.bin"
 
 
-def set_name(typed: str) -> str:
-    """The set that a user means. A folder stands for its first protocol, as cfp for cfp-fp."""
-    name = typed.lower().removesuffix(".bin")
+def protocol_of(name: str) -> str:
+    """In 1:1 verification a folder stands for its first protocol, as cfp does for cfp-fp."""
     return next((known for known in DATA_SETS if folder_of(known) == name), name)
 
 

@@ -10,15 +10,22 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from statistics import fmean
+from typing import Any, NamedTuple
 
 import pandas as pd
 import yaml
 
 from bioveil import files
-from bioveil.metrics import Estimate
-from bioveil.metrics.comparison import holm, over_seeds, paired_difference
-from bioveil.runs.records import read_estimates, read_metrics
+from bioveil.metrics.bootstrap import (
+    LEVEL,
+    Difference,
+    Estimate,
+    holm,
+    over_seeds,
+    paired_difference,
+)
+from bioveil.results.records import read_estimates, read_metrics
 
 # `resampled` is empty for a plain number. Lines with equal `trials` can be tested in pairs.
 COLUMNS = ["row", "seed", "set", "rate", "value", "low", "high", "replicates", "flags"]
@@ -38,14 +45,44 @@ class Rate:
     face: str | None = None
     palm: str | None = None
     sentences: dict[str, str] = field(default_factory=dict)
+    is_condition: bool = False
 
     def source(self, kind: str) -> str | None:
         return self.face if kind == "face" else self.palm
 
 
+class Cell(NamedTuple):
+    """A row's rate over its seeds.
+
+    `difference` is the paired test against the baseline, where the two share their trials. `holm`
+    is its p among those of the column's other rows.
+    """
+
+    estimate: Estimate
+    seeds: int
+    flags: tuple[str, ...]
+    difference: Difference | None = None
+    holm: float = 1.0
+
+    @property
+    def is_rate(self) -> bool:
+        return bool(self.estimate.resampled)
+
+    @property
+    def arrow(self) -> str:
+        if not self.difference or self.holm >= LEVEL:
+            return ""
+        return "↑" if self.difference.value > 0 else "↓"
+
+
+Columns = dict[str, dict[str, Cell]]  # by column, then by row
+_Seeds = dict[int, dict[Any, Any]]  # a row's lines of one rate
+
+
 def _entries(section: str) -> list[Rate]:
     entries = yaml.safe_load(Path(__file__).with_name("rates.yaml").read_bytes())[section]
-    return [Rate(**{"name": name, "heading": name} | entry) for name, entry in entries.items()]
+    usual = {"is_condition": section == "conditions"}
+    return [Rate(name, **usual | {"heading": name} | entry) for name, entry in entries.items()]
 
 
 RATES, CONDITIONS = _entries("rates"), _entries("conditions")
@@ -108,7 +145,8 @@ def _of_set(folder: Path, name: str, entry: dict[str, Any], row: str, seed: int)
     frame = tidy(row, estimates, entry["flags"], seed, trials)
     # The number of queries shapes the 1:N rates, such as `original/rank1`, and not the 1:1 ones.
     queries = entry["settings"].get("Identification", {}).get("queries")
-    frame["trials"] = [trials + (f" {queries}" if "/" in rate else "") for rate in frame["rate"]]
+    if queries:
+        frame.loc[frame["rate"].str.contains("/"), "trials"] = f"{trials}, {queries} queries"
     # An audit's entry is named after its part, and its numbers after the victims' set.
     is_audit = "Audit" in entry["settings"] and bool(estimates)
     set_name = frame["set"].iloc[0] if is_audit else name
@@ -119,29 +157,24 @@ def _of_set(folder: Path, name: str, entry: dict[str, Any], row: str, seed: int)
     return joined([frame, tidy(row, numbers, seed=seed)])
 
 
-def cells(frame: pd.DataFrame, baseline: str | None = None) -> pd.DataFrame:
-    """A line for each set, rate and row, with its `estimate` over the row's `seeds`.
-
-    `difference` is the paired test against `baseline`, or None where they share no trials. `holm`
-    is its p among those of the other rows.
-    """
-    lines = []
-    for (set_name, rate), column in frame.groupby(["set", "rate"], sort=False):
-        rows = {row: seeds.to_dict("records") for row, seeds in column.groupby("row", sort=False)}
-        pairs = {row: _pairs(rows[row], rows.get(baseline, [])) for row in rows if row != baseline}
-        differences = {
-            row: paired_difference(*zip(*shared, strict=True))
-            for row, shared in pairs.items()
-            if shared
-        }
+def pivot(
+    frame: pd.DataFrame, wanted: Mapping[str, tuple[str, str]], baseline: str | None = None
+) -> Columns:
+    """`wanted` has each column's set and rate. Rows are tested against `baseline`."""
+    columns = {}
+    for name, (set_name, rate) in wanted.items():
+        rows: dict[str, _Seeds] = {}
+        for line in frame[(frame["set"] == set_name) & (frame["rate"] == rate)].to_dict("records"):
+            rows.setdefault(line["row"], {})[line["seed"]] = line
+        cells = {row: _cell(seeds) for row, seeds in rows.items()}
+        base = rows.pop(baseline, {}) if baseline else {}
+        tested = {row: _difference(seeds, base) for row, seeds in rows.items()}
+        differences = {row: difference for row, difference in tested.items() if difference}
         adjusted = holm([difference.p for difference in differences.values()])
-        holms = dict(zip(differences, adjusted, strict=True))
-        for row, seeds in rows.items():
-            flags = tuple(dict.fromkeys(flag for line in seeds for flag in line["flags"]))
-            test = differences.get(row), holms.get(row, 1.0)
-            lines.append((row, set_name, rate, _mean(seeds), len(seeds), flags, *test))
-    columns = ["row", "set", "rate", "estimate", "seeds", "flags", "difference", "holm"]
-    return pd.DataFrame(lines, columns=columns, dtype=object)
+        for row, p in zip(differences, adjusted, strict=True):
+            cells[row] = cells[row]._replace(difference=differences[row], holm=p)
+        columns[name] = cells
+    return columns
 
 
 def _estimate(line: Mapping[Any, Any]) -> Estimate:
@@ -149,51 +182,54 @@ def _estimate(line: Mapping[Any, Any]) -> Estimate:
     return Estimate(value, low, high, line["resampled"], replicates=line["replicates"])
 
 
-def _mean(seeds: Sequence[Mapping[Any, Any]]) -> Estimate:
-    if seeds[0]["resampled"]:
-        return over_seeds([_estimate(line) for line in seeds])
-    return plain(math.fsum(line["value"] for line in seeds) / len(seeds))
+def _cell(seeds: _Seeds) -> Cell:
+    estimates = [_estimate(line) for line in seeds.values()]
+    flags = tuple(dict.fromkeys(flag for line in seeds.values() for flag in line["flags"]))
+    if estimates[0].resampled:
+        return Cell(over_seeds(estimates), len(seeds), flags)
+    return Cell(plain(fmean(estimate.value for estimate in estimates)), len(seeds), flags)
 
 
-def _pairs(
-    seeds: Sequence[Mapping[Any, Any]], baseline: Sequence[Mapping[Any, Any]]
-) -> list[tuple[Estimate, Estimate]]:
-    """The estimates that share their seed and their trials."""
-    return [
-        (_estimate(line), _estimate(other))
-        for line in seeds
-        for other in baseline
-        if (line["seed"], line["trials"]) == (other["seed"], other["trials"])
-        if line["replicates"] and other["replicates"]
-    ]
+def _difference(seeds: _Seeds, baseline: _Seeds) -> Difference | None:
+    """Over the seeds in which both were scored on the same trials."""
+    first, second = [], []
+    for seed, line in seeds.items():
+        other = baseline.get(seed)
+        if (
+            other
+            and line["trials"] == other["trials"]
+            and line["replicates"]
+            and other["replicates"]
+        ):
+            first.append(_estimate(line))
+            second.append(_estimate(other))
+    return paired_difference(first, second) if first else None
 
 
-def write_table(folder: Path, frame: pd.DataFrame, keep_accuracy: bool = False) -> pd.DataFrame:
-    """table.csv of a DataFrame of rates, under the column names of the packaged tables."""
-    lines = cells(frame[frame["resampled"] != ""])
-    names = zip(lines["set"], lines["rate"], strict=True)
-    columns = ["/".join(filter(None, name)) for name in names]
-    if not keep_accuracy:
-        columns = [name.removesuffix("/accuracy") for name in columns]
-    return write_cells(folder, lines.assign(column=columns, paper=None))
+def table_line(row: str, column: str, cell: Cell | None, paper: float | None = None) -> list[Any]:
+    """Of table.csv. Without a `cell`, it is yet to be measured."""
+    if cell is None:
+        return [row, column, None, None, None, paper, 0, None]
+    return [row, column, *cell.estimate[:3], paper, cell.seeds, ", ".join(cell.flags) or None]
 
 
-def write_cells(folder: Path, lines: pd.DataFrame) -> pd.DataFrame:
-    """table.csv of `cells` that have gained a `column` and a `paper`. Returns what it holds."""
-    table = table_of(lines)
-    files.write_frame(folder / "table.csv", table)
-    return table
-
-
-def table_of(lines: pd.DataFrame) -> pd.DataFrame:
-    """The lines of table.csv. A cell without an `estimate` is yet to be measured."""
-    rows = []
-    for line in lines.to_dict("records"):
-        start, paper = (line["row"], line["column"]), line["paper"]
-        if isinstance(line["estimate"], Estimate):
-            flags = ", ".join(line["flags"]) or None
-            rows.append((*start, *line["estimate"][:3], paper, line["seeds"], flags))
-        else:
-            rows.append((*start, None, None, None, paper, 0, None))
+def table_frame(lines: Iterable[list[Any]]) -> pd.DataFrame:
     numbers = dict.fromkeys(("value", "low", "high", "paper"), float)
-    return pd.DataFrame(rows, columns=TABLE_COLUMNS).astype(numbers)
+    return pd.DataFrame(list(lines), columns=TABLE_COLUMNS).astype(numbers)
+
+
+def write_lines(folder: Path, table: pd.DataFrame) -> None:
+    files.write_frame(folder / "table.csv", table[TABLE_COLUMNS])
+
+
+def write_table(folder: Path, frame: pd.DataFrame, keep_accuracy: bool = False) -> None:
+    """table.csv of all rates in `frame`. Accuracy has its set's name alone, unless it is kept."""
+    frame, wanted = frame[frame["resampled"] != ""], {}
+    for set_name, rate in zip(frame["set"], frame["rate"], strict=True):
+        name = f"{set_name}/{rate}" if rate else set_name
+        wanted[name if keep_accuracy else name.removesuffix("/accuracy")] = set_name, rate
+    columns = pivot(frame, wanted)
+    rows = dict.fromkeys(frame["row"])
+    places = [(row, name) for row in rows for name in columns if row in columns[name]]
+    lines = [table_line(row, name, columns[name][row]) for row, name in places]
+    write_lines(folder, table_frame(lines))

@@ -55,7 +55,7 @@ def add_commands(commands: Any) -> None:
 
 
 def _runs(options: argparse.Namespace) -> None:
-    from bioveil.reports.listing import listing
+    from bioveil.tables.listing import listing
 
     print(listing(Path(options.folder).expanduser()))
 

@@ -5,7 +5,7 @@ import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jinja2
 import yaml
@@ -16,82 +16,10 @@ from bioveil.reports.text import Table, fitted, wrapped
 
 SOFTWARE = "bioveil"  # in the metadata of the PNG files that we draw
 _IMAGE_FILE = re.compile(r"\.(jpe?g|png|bmp|tiff?|webp|p[gp]m|gif|heic|jp2)\b", re.IGNORECASE)
-# By the end of a plot's file name: its title, and how to read it. Charts show nobody.
-_CHARTS = {
-    "det": (
-        "Errors of 1:1 verification",
-        "Each point is one threshold. A curve nearer the lower left corner is better.",
-    ),
-    "roc": (
-        "True against false accepts",
-        "Each point is one threshold. A curve nearer the upper left corner is better.",
-    ),
-    "cmc": (
-        "Searches that find the right person",
-        "The share of queries whose owner is within each rank of the gallery. Higher is better, "
-        "except for another face under the owner's key.",
-    ),
-    "umap": (
-        "A map of the embeddings",
-        "Each point is an image, and one person's points should lie together. A projection can "
-        "invent gaps, so rely on the silhouettes in the tables.",
-    ),
-    "energy": (
-        "Energy of each frequency",
-        "The share of an image's energy at each frequency of the block DCT.",
-    ),
-    "rounds": (
-        "Training, round by round",
-        "Each line is a client. Curves that still move at the last round ask for more rounds.",
-    ),
-    "matrix": (
-        "Each client's model on each client's images",
-        "The diagonal is a model on its own device. Lower values beside it mean that the models "
-        "do not carry over to other devices.",
-    ),
-    "drift-.+": (
-        "Features under two conditions",
-        "Histograms of the same palms' features. The more they overlap, the less the device or "
-        "the light matters.",
-    ),
-    "learning": (
-        "Learning curves",
-        "Each row's rate on the validation data after each round.",
-    ),
-    "leakage|frontier": (
-        "Recognition against leakage",
-        "Further left, the attacks succeed less often. The best rows combine that with good "
-        "recognition. Bars are 95% intervals.",
-    ),
-}
-_PICTURES = {
-    "upload|updates": (
-        "What the attacks recover",
-        "The first line has the victims, and each further line one attack's guess at them. The "
-        "mean image is what an attacker has without any leak.",
-    ),
-    "retrieval": (
-        "The hardest queries",
-        "Each line has a query and its five nearest gallery images. A blue frame marks its owner.",
-    ),
-    "dct": ("Frequency channels", "One face's Y, Cb and Cr at some frequencies, and their fusion."),
-    "sorting": ("Sorted channels", "One face's channels, before and after they are sorted."),
-    "fusions": ("The four fusions", "What each fusion of frequency and colour makes of one face."),
-    "input": ("The network's input", "What this run's encoder makes of one face, before noise."),
-    "resemblance": (
-        "How much a channel resembles the face",
-        "Lower PSNR and SSIM mean less likeness. They do not mean that the face is safe.",
-    ),
-}
-_OWN = "A plot of your own scorer", ""
-_INTERVALS = "Rates with their intervals", "A bar is a 95% interval around a row's rate."
-
-
-class Plot(NamedTuple):
-    file: str
-    title: str
-    reading: str
-    data: str  # the PNG, in base 64
+_TEMPLATES = Path(__file__).with_name("templates")
+_WORDING = yaml.safe_load((_TEMPLATES / "wording.yaml").read_bytes())
+_OWN = {"title": "A plot of your own scorer", "reading": ""}
+_INTERVALS = {"title": "Rates with their intervals", "reading": "A bar is a 95% interval."}
 
 
 @dataclass
@@ -138,26 +66,34 @@ class Document:
 
 
 def render(template: str, **content: object) -> str:
-    loader = jinja2.FileSystemLoader(Path(__file__).with_name("templates"))
-    environment = jinja2.Environment(loader=loader, autoescape=True)
-    environment.filters["readable"] = readable
+    environment = jinja2.Environment(loader=jinja2.FileSystemLoader(_TEMPLATES), autoescape=True)
+    environment.filters.update(readable=readable, caveat=_caveat)
     return environment.get_template(template).render(content)
 
 
-def plot(path: Path, otherwise: tuple[str, str] = _OWN) -> Plot:
-    caption = _caption(path, _CHARTS | _PICTURES) or otherwise
-    return Plot(path.name, *caption, base64.b64encode(path.read_bytes()).decode())
+def plot(path: Path, otherwise: dict[str, str] = _OWN) -> dict[str, str]:
+    """A PNG with its caption, as a template shows it."""
+    caption = _caption(path, "charts") or _caption(path, "pictures") or otherwise
+    return caption | {"file": path.name, "data": base64.b64encode(path.read_bytes()).decode()}
 
 
 def shows_nobody(path: Path) -> bool:
     """Whether it is one of our charts. The name alone proves nothing: any scorer may take it."""
     is_ours = f"Software\0{SOFTWARE}".encode() in path.read_bytes()
-    return is_ours and _caption(path, _CHARTS) is not None
+    return is_ours and _caption(path, "charts") is not None
 
 
-def _caption(path: Path, kinds: dict[str, tuple[str, str]]) -> tuple[str, str] | None:
-    ending = path.stem.rpartition(".")[2]
-    return next((caption for kind, caption in kinds.items() if re.fullmatch(kind, ending)), None)
+def _caption(path: Path, group: str) -> dict[str, str] | None:
+    ending, captions = path.stem.rpartition(".")[2], _WORDING[group]
+    return next((captions[kind] for kind in captions if re.fullmatch(kind, ending)), None)
+
+
+def _caveat(flag: str) -> str:
+    for pattern, sentence in _WORDING["caveats"].items():
+        match = re.fullmatch(pattern, flag)
+        if match:
+            return match.expand(sentence)
+    return f"The rates are flagged: {flag}."
 
 
 def anonymous(value: Any) -> Any:

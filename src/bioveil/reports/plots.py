@@ -42,7 +42,7 @@ def cmc(path: Path, title: str, curves: dict[str, dict[int, Estimate]]) -> None:
         plot.figure.legend(loc="outside lower center", ncols=len(curves), frameon=False)
 
 
-def intervals(path: Path, title: str, x_label: str, series: dict[str, dict[str, Estimate]]) -> None:
+def intervals(path: Path, title: str, series: dict[str, dict[str, Estimate]]) -> None:
     """A dot and its interval for each label, from the top down, in up to four series."""
     labels = list(dict.fromkeys(label for rates in series.values() for label in rates))
     with canvas(path, (7.2, 1.7 + len(labels) * (0.18 + 0.07 * len(series)))) as figure:
@@ -55,7 +55,7 @@ def intervals(path: Path, title: str, x_label: str, series: dict[str, dict[str, 
             plot.plot(value, y, marker, color=colour, markersize=4, label=name)
         short = [textwrap.shorten(label, 60, placeholder="…") for label in labels]
         plot.set_yticks(range(len(labels)), short, parse_math=False)
-        plot.set(xlabel=x_label, ylim=(len(labels) - 0.4, -0.6))
+        plot.set(xlabel="Percent, with a 95% interval", ylim=(len(labels) - 0.4, -0.6))
         plot.grid(axis="x", alpha=0.3)
         heading(figure, title)
         figure.legend(loc="outside lower center", ncols=2, frameon=False)

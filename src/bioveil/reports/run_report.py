@@ -3,40 +3,24 @@
 report.html is safe to share. Pictures and names of people go to report-private.html alone.
 """
 
-import json
-import re
 from itertools import chain, zip_longest
+from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import yaml
 
 from bioveil import files
 from bioveil.metrics.protocols import flagged
 from bioveil.rates import RATES
 from bioveil.reports import documents
 from bioveil.reports.text import Table, cell, fitted, number, wrapped
-from bioveil.runs.records import UNREADABLE, read_metrics, read_skipped
+from bioveil.results.records import UNREADABLE, read_config, read_metrics, read_record, read_skipped
 
 PRIVATE = "report-private.html"
 Sets = list[tuple[str, dict[str, Any]]]  # by name, from metrics.json
-_HEADINGS = {
-    "val": "Validation",
-    "upload": "Audit of the uploads",
-    "templates": "Audit of the templates",
-    "updates": "Audit of the updates",
-}
+_HEADINGS = {"val": "Validation", "upload": "Audit of the uploads"}
+_HEADINGS |= {"templates": "Audit of the templates", "updates": "Audit of the updates"}
 _NOTES_OF_ATTACKS = "of the strongest attacks", "left out"  # any other note may name people
 _MOST_RESULTS = 4
-_CAVEATS = {
-    "synthetic": "The data is drawn by a program, so these rates say nothing of real people.",
-    "simulated devices": "The devices are simulated, so these rates say nothing of real cameras.",
-    "simulated misplacement": "The palms' regions were turned, scaled and shifted by a program.",
-    "overlap with training unchecked": "The test people may have been among the training people.",
-    "the judge's training people are unknown": "The judge may have been trained on the victims.",
-    "adapted from (.+)": r"The network started from \1, and was not trained from scratch.",
-    r"(.+) shared with training": r"The rates are optimistic: \1 are also in the training data.",
-}
 
 
 class Result(NamedTuple):
@@ -70,9 +54,9 @@ def summary(folder: Path) -> str:
     return "\n\n".join([*parts, ending])
 
 
-def write_report(run: Any) -> None:
+def write_report(run: PathLike[str]) -> None:
     """report.html, and the private page if the run holds anything that the first leaves out."""
-    folder = Path(getattr(run, "path", run))
+    folder = Path(run)
     shared, private = page(folder), page(folder, people=True)
     files.write_text(folder / "report.html", shared)
     if private == shared:
@@ -81,9 +65,9 @@ def write_report(run: Any) -> None:
         files.write_text(folder / PRIVATE, private)
 
 
-def page(run: Any, people: bool = False) -> str:
+def page(run: PathLike[str], people: bool = False) -> str:
     """Of a run and the audits of its checkpoint. Only with `people` can it show or name anyone."""
-    folder = Path(getattr(run, "path", run))
+    folder = Path(run)
     sections = _sections(folder, people)
     steps = {section["checkpoint"]["step"] for section in sections}
     for audit in sorted(folder.glob("audits/*/")):
@@ -92,21 +76,24 @@ def page(run: Any, people: bool = False) -> str:
         sections += [part for part in parts if not steps or part["checkpoint"]["step"] in steps]
     sections.sort(key=lambda section: section["name"] == "val")
     sets = [(section["name"], section) for section in sections]
-    config = yaml.safe_load((folder / "config.yaml").read_bytes())
-    record = json.loads((folder / "run.json").read_bytes())
-    skipped = read_skipped(folder)
-    personal = bool(skipped) or any(section["personal"] for section in sections)
+    flags: dict[str, list[str]] = {}  # each with the places where it holds
+    for name, section in sets:
+        for flag in section["flags"]:
+            flags.setdefault(flag, []).append("the audit" if section["is_audit"] else name)
+    config, record, skipped = read_config(folder), read_record(folder), read_skipped(folder)
     return documents.render(
         "run.html",
         name=folder.resolve().name,
         title=method(config),
-        private=personal and people,
-        withheld=personal and not people,
-        what=[_what_was_trained(config, record["data"]), *_what_followed(sets)],
-        results=[result.sentence for result in main_results(sets)],
-        caveats=_caveats(sets),
+        people=people,
+        personal=bool(skipped) or any(section["personal"] for section in sections),
         sets=sections,
+        results=[result.sentence for result in main_results(sets)],
+        flags=flags,
+        defences=_defences(sets),
         skipped=skipped if people else [],
+        options=documents.anonymous(config),
+        data=record["data"],
         record=documents.listed(record),
         config=documents.listed(config),
     )
@@ -118,11 +105,12 @@ def _sections(folder: Path, people: bool) -> list[dict[str, Any]]:
         paths = [folder / file for file in entry["files"] if file.endswith(".png")]
         figures = [path for path in paths if path.exists()]
         charts = [path for path in figures if documents.shows_nobody(path)]
-        harmless = _NOTES_OF_ATTACKS if _is_audit(entry) else ()
+        harmless = _NOTES_OF_ATTACKS if "Audit" in entry["settings"] else ()
         notes = {note: names for note, names in entry["notes"].items() if note in harmless}
         section = {
             "name": name,
             "heading": _HEADINGS.get(name, f"Test on {name}"),
+            "is_audit": "Audit" in entry["settings"],
             "flagged": flagged(name, entry["flags"]),
             "results": [result.sentence for result in main_results([(name, entry)])],
             "tables": _tables(entry),
@@ -133,10 +121,6 @@ def _sections(folder: Path, people: bool) -> list[dict[str, Any]]:
         }
         sections.append(entry | section)
     return sections
-
-
-def _is_audit(entry: dict[str, Any]) -> bool:
-    return "Audit" in entry["settings"]
 
 
 def _tables(entry: dict[str, Any]) -> list[Table]:
@@ -175,36 +159,6 @@ def _class_name(component: Any) -> str:
     return str(path).rpartition(".")[2]
 
 
-def _what_was_trained(config: dict[str, Any], data: dict[str, Any] | None) -> str:
-    """`data` describes the training data, and is None where a checkpoint was only scored."""
-    model = config["model"].get("init_args") or {}
-    options = config["data"].get("init_args") or {}
-    if data is None or "source" in model:
-        return f"This run scores {method(config)}, and trains nothing."
-    start = (
-        f"This run trains {method(config)} on a schedule of {config['trainer'].get('max_epochs')}"
-    )
-    source = options.get("train") or options.get("folder") or options.get("layout") or "drawn data"
-    source = Path(source).name or "its data folder"
-    if data.get("clients"):
-        clients = data["clients"].items()
-        sizes = [parts["train"] for name, parts in clients if name != options.get("newcomer")]
-        who = f"the site {options['site']}" if options.get("site") else f"{len(sizes)} clients"
-        return f"{start} rounds, with the {sum(sizes):,} images of {who}, from {source}."
-    if data.get("training"):
-        size = "{images:,} images of {identities:,} people".format_map(data["training"])
-        return f"{start} epochs, with {size} from {source}."
-    return f"{start} epochs."
-
-
-def _what_followed(sets: Sets) -> list[str]:
-    tested = [name for name, entry in sets if name != "val" and not _is_audit(entry)]
-    sentences = [f"It is tested on {', '.join(tested)}."] if tested else []
-    if any(_is_audit(entry) for _, entry in sets):
-        sentences.append("A privacy audit has attacked it.")
-    return sentences + [f"Its updates have {defence}." for defence in _defences(sets)]
-
-
 def _defences(sets: Sets) -> list[str]:
     return list(dict.fromkeys(text for _, entry in sets for text in entry.get("defences", [])))
 
@@ -227,34 +181,3 @@ def _results(entry: dict[str, Any]) -> list[Result]:
                 source = "the validation data" if source == "val" else source
                 results.append(Result(name, rate, sentence.format(value=value, set=source)))
     return results
-
-
-def _caveats(sets: Sets) -> list[str]:
-    places: dict[str, list[str]] = {}
-    for name, entry in sets:
-        for flag in entry["flags"]:
-            places.setdefault(flag, []).append("the audit" if _is_audit(entry) else name)
-    sentences = []
-    for flag, names in places.items():
-        where = f" This holds for {', '.join(dict.fromkeys(names))}."
-        sentences.append(_caveat(flag) + (where if len(names) < len(sets) else ""))
-    sentences.append(
-        "Brackets hold a 95% interval. It covers the choice of test data, and not the luck "
-        "of training, so compare methods over several seeds."
-    )
-    if any("ε" in defence for defence in _defences(sets)):
-        sentences.append(
-            "The ε covers the updates that a real site sends, and not this run's own model or "
-            "rates. A simulation's noise comes from its seed, and is no secret."
-        )
-    if any(_is_audit(entry) for _, entry in sets):
-        sentences.append("An attack that fails is no proof of privacy.")
-    return sentences
-
-
-def _caveat(flag: str) -> str:
-    for pattern, sentence in _CAVEATS.items():
-        match = re.fullmatch(pattern, flag)
-        if match:
-            return match.expand(sentence)
-    return f"The rates are flagged: {flag}."

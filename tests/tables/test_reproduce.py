@@ -1,21 +1,23 @@
 import csv
 import json
+import random
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-import yaml
 from fakes import SMALL_FACES, SMALL_PALMS, write_image, write_lfw, write_people
 
 from bioveil import api
 from bioveil.cli import main
-from bioveil.experiments import configs
-from bioveil.experiments.options import Options
-from bioveil.experiments.tables import reproduce
-from bioveil.experiments.tables.definition import Definition, table_names
+from bioveil.nn import IResNet
+from bioveil.nn.palm.predictor import Predictor
+from bioveil.runs.options import Options
+from bioveil.tables import PAPERS, packaged_tables, reproduce
+from bioveil.tables.definition import Definition
 from bioveil.transforms import ROWS
 
 TABLE = ["reproduce", "hfcf-table1", "--scale=demo", "--rows=arcface,dctdp-ff", *SMALL_FACES]
@@ -36,7 +38,7 @@ def trained(tmp_path_factory):
     rows, small = ["arcface", "dctdp-ff"], Options.typed(SMALL_FACES)
     request = reproduce.Request("hfcf-table1", "demo", out, None, rows, seeds=2, overrides=small)
     for job in reproduce.plan(request)[0].jobs:
-        assert main(job.arguments) == 0
+        assert main(list(job.arguments)) == 0
     return out
 
 
@@ -51,14 +53,15 @@ def runs(trained):
 def test_a_table_holds_its_runs_rates_beside_the_papers(runs, capsys):
     assert main([*TABLE, "--seeds=2"]) == 0
     folder = Path("runs/hfcf-table1-demo")
-    assert (folder / "table.csv").read_text().startswith("row,column,value,low,high,paper,seeds\n")
+    header = (folder / "table.csv").read_text().splitlines()[0]
+    assert header == "row,column,value,low,high,paper,seeds,flags"
     table = lines(folder)
     values = {row: [rates(r)["synthetic/accuracy"]["value"] for r in runs[row]] for row in runs}
     for row, (first, second) in values.items():
         cell = table[row, "synthetic"]
         assert float(cell["value"]) == pytest.approx((first + second) / 2)
-        assert (cell["paper"], cell["seeds"]) == ("", "2")
-    assert list(table["dctdp-ff", "lfw"].values())[2:] == ["", "", "", "99.6", "0"]
+        assert (cell["paper"], cell["seeds"], cell["flags"]) == ("", "2", "synthetic")
+    assert list(table["dctdp-ff", "lfw"].values())[2:] == ["", "", "", "99.6", "0", ""]
     gain = (sum(values["dctdp-ff"]) - sum(values["arcface"])) / 2
     (difference,) = lines(folder, "differences").values()
     assert (difference["row"], float(difference["value"])) == ("dctdp-ff", pytest.approx(gain))
@@ -73,7 +76,12 @@ def test_table_2_reuses_table_1s_runs(runs, planned):
     command = [*TABLE[:1], "hfcf-table2", *TABLE[2:]]
     assert planned(*command) == []
     assert main(command) == 0
-    cell = lines("runs/hfcf-table2-demo")["dctdp-ff", "synthetic/stolen-key/rank5"]
+    table = lines("runs/hfcf-table2-demo")
+    assert all(
+        table["arcface", f"synthetic/{name}"]["value"]
+        for name in Definition.named("hfcf-table2").by_name
+    )
+    cell = table["dctdp-ff", "synthetic/stolen-key/rank5"]
     rate = rates(runs["dctdp-ff"][0])["synthetic/stolen-key/rank5"]
     assert [float(cell[end]) for end in ("value", "low", "high")] == list(rate.values())[:3]
 
@@ -165,8 +173,8 @@ def test_a_failed_row_loses_no_other_and_a_users_row_keeps_its_name(runs, refuse
     table = lines(folder)
     assert table["diverges", "synthetic"]["value"] == ""
     assert all(float(table[row, "synthetic"]["value"]) > 0 for row in ("arcface", f"'{name}"))
-    assert r"| =50%\_\<b\>\|\\input |" in (folder / "table.md").read_text()
-    escaped = r"=50\%\_\textless{}b\textgreater{}\textbar{}\textbackslash{}input & "
+    assert r"| =50%\_\<b\>\|\\input " in (folder / "table.md").read_text()
+    escaped = r"=50\%\_\ensuremath{<}b\ensuremath{>}\textbar{}{\textbackslash}input & "
     assert escaped in (folder / "table.tex").read_text()
     assert "<b>|" not in (folder / "report.html").read_text()
 
@@ -247,26 +255,72 @@ def test_mistakes_are_named(refused, options, message):
     assert message in refused("reproduce", *options, "--scale=demo")
 
 
+def test_planning_and_comparing_build_no_network_and_leave_the_generators_alone(
+    runs, planned, monkeypatch
+):
+    def fail(*_, **__):
+        pytest.fail("a network was built")
+
+    for network in IResNet, Predictor:
+        monkeypatch.setattr(network, "__init__", fail)
+    state = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+    api.compare(*(folders[0] for folders in runs.values()))
+    assert planned("reproduce", "adaptpfl-table3", "--scale=demo", "--rows=adaptpfl")
+    after = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+    assert after == state
+
+
+def test_a_table_can_be_made_outside_the_main_thread(runs):
+    shutil.rmtree(runs["dctdp-ff"][0])  # so that a job runs
+    options = Options.typed(SMALL_FACES).values
+    with ThreadPoolExecutor(1) as pool:
+        asked = {"scale": "demo", "rows": list(runs), "options": options}
+        table = pool.submit(api.reproduce, "hfcf-table1", **asked).result()
+    assert table.query("column == 'synthetic'")["value"].notna().sum() == 2
+
+
+def test_the_help_lists_every_table(capsys):
+    with pytest.raises(SystemExit):
+        main(["reproduce", "--help"])
+    files = Path(__file__).parents[2].glob("configs/tables/*.yaml")
+    assert {"all", "privacy-frontier", *(path.stem for path in files)} <= set(
+        capsys.readouterr().out.split()
+    )
+
+
+def test_all_plans_one_run_for_each_row_of_the_papers(planned):
+    jobs = planned("reproduce", "all", "--scale=demo")
+    tables = [Definition.named(name) for name in PAPERS]
+    rows = {f"--config={table.kind}/{row}" for table in tables for row in table.rows}
+    assert sorted(job[2] for job in jobs if job[2] in rows) == sorted(rows)
+    assert len({job[-1] for job in jobs}) == len(jobs) == 8 + 18 + 1
+    assert set(tables[0].rows) == set(ROWS)
+
+
+@pytest.mark.parametrize("name", [name for name in packaged_tables() if name.startswith("palm-")])
+def test_every_row_of_a_table_of_sites_is_a_run_of_its_own(planned, name):
+    fits = [job for job in planned("reproduce", name, "--scale=demo") if job[0] == "fit"]
+    rows = [job for job in fits if "--config=edges/demo" not in job]
+    has_judge = name == "palm-privacy"
+    assert len({job[-1] for job in rows}) == len(Definition.named(name).rows) + has_judge
+
+
 @pytest.mark.slow
-def test_all_at_demo_scale_fills_every_row(commands, monkeypatch):
-    # Faces and palms shrink by different options, and the command gives every row the same ones.
-    own = shutil.copytree(configs.PACKAGED, Path("packaged").absolute())
-    monkeypatch.setattr(configs, "PACKAGED", own)
-    for kind, options in ("face", SMALL_FACES), ("palm", SMALL_PALMS):
-        config = yaml.safe_load((file := own / kind / "demo.yaml").read_text())
-        sizes = (each[7:].split("=") for each in options if each.startswith("--data."))
-        config["data"]["init_args"] |= {name: int(value) for name, value in sizes}
-        file.write_text(yaml.safe_dump(config))
+def test_a_palm_table_fills_every_column_and_draws_its_curves(commands):
     short = "--trainer.max_epochs=1", "--trainer.check_val_every_n_epoch=1"
-    assert main(["reproduce", "all", "--scale=demo", *short, "--trainer.logger=false"]) == 0
-    shown = {}
-    for name in table_names()[:4]:
-        table = lines(f"runs/{name}-demo")
-        measured = {key: line for key, line in table.items() if key[1].startswith("synthetic")}
-        rates = [c for key, c in measured.items() if not key[1].endswith(("parameters", "a round"))]
-        assert all(float(c["low"]) <= float(c["value"]) <= float(c["high"]) for c in rates)
-        assert not any(line["value"] for key, line in table.items() if key not in measured)
-        shown[name] = list(dict.fromkeys(row for row, _ in measured))
-        assert shown[name] == Definition.named(name).rows
-    assert set(shown["hfcf-table1"]) == set(ROWS)
-    assert len(list(Path("runs").glob("*/run.json"))) == 8 + 18 + 1
+    options = "--scale=demo", "--rows=compcode,fedavg", "--seeds=2", *SMALL_PALMS, *short
+    assert main(["reproduce", "adaptpfl-table2", *options]) == 0
+    assert len(commands) == 3  # no seed changes CompCode
+    table = lines("runs/adaptpfl-table2-demo")
+    columns = Definition.named("adaptpfl-table2").by_name
+    assert columns == Definition.named("adaptpfl-table3").by_name
+    recorded = [rates(run) for run in Path("runs").glob("fedavg-*")]
+    for name, column in columns.items():
+        cell = table["fedavg", f"synthetic/{name}"]
+        assert cell["seeds"] == "2"
+        if column.is_rate:
+            mean = np.mean([seed[f"synthetic/{name}"]["value"] for seed in recorded])
+            assert float(cell["value"]) == pytest.approx(mean)
+    assert ("compcode", "synthetic/eer") in lines("runs/adaptpfl-table2-demo", "differences")
+    figures = {path.name for path in Path("runs/adaptpfl-table2-demo/figures").glob("*.png")}
+    assert figures == {"synthetic.png", "synthetic.learning.png", "synthetic.roc.png"}

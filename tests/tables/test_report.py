@@ -9,21 +9,24 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 import yaml
-from fakes import SMALL_FACES
+from fakes import SMALL_FACES, write_image
 
 from bioveil.cli import main
+from bioveil.reports import plots
 from bioveil.reports.run_report import write_report
 from bioveil.reports.text import fitted
-from bioveil.runs.folder import RunFolder
+from bioveil.runs.run import Run
 
 
 def test_the_page_shows_every_rate_stands_alone_and_keeps_names_as_text(finished_run):
-    run = RunFolder(Path(shutil.copytree(finished_run, "<b>run")))
+    run = Run(Path(shutil.copytree(finished_run, "<b>run")))
     metrics = json.loads((run.path / "metrics.json").read_text())
     metrics["sets"]["val"]["notes"] = {"shared with training": ["<script>"]}
     (run.path / "metrics.json").write_text(json.dumps(metrics))
-    write_report(run)
+    write_report(run.path)
+    assert "&lt;script&gt;" in (run.path / "report-private.html").read_text()
     page = (run.path / "report.html").read_text()
     for rate in metrics["sets"]["synthetic"]["rates"].values():
         assert "{value:.2f} [{low:.2f}, {high:.2f}]".format(**rate) in page
@@ -52,21 +55,43 @@ def test_the_page_opens_with_sentences_and_explains_each_plot(finished_run):
     assert not re.search(">[^<]*(own-key|rank1)[^<]*</th>", page)
 
 
-def test_a_report_to_share_has_no_picture_or_name_of_a_person(finished_run):
+def test_the_report_shows_and_names_nobody_whatever_the_run_and_its_audit_hold(finished_run):
     run = Path(shutil.copytree(finished_run, "run"))
-    pictures = ["figures/synthetic.retrieval.png", "figures/mine.png"]
-    for picture in pictures:
-        (run / picture).write_bytes(b"a face")
-    notes = {"shared with training": ["Amber_Ash"]}
-    changed(run, lambda sets: sets["synthetic"].update(flags=[], notes=notes))
+    assert not (run / "report-private.html").exists()
+    audit = Path(shutil.copytree(finished_run, run / "audits/0"))
+    changed(audit, lambda sets: sets.update(upload=sets.pop("synthetic") | {"files": []}))
+    changed(audit, lambda sets: sets.pop("val"))
+    # Our own picture of faces, an unknown plot, and a user's picture under the name of a chart.
+    pictures = ["figures/synthetic.retrieval.png", "figures/mine.png", "figures/mine.umap.png"]
+    with plots.canvas(run / pictures[0], (1, 1)) as figure:
+        plots.picture(figure.subplots(), torch.rand(3, 8, 8) * 255)
+    for seed, path in enumerate(
+        [run / pictures[1], run / pictures[2], audit / "figures/upload.png"]
+    ):
+        write_image(path, seed)
+    changed(run, lambda sets: sets["synthetic"].update(notes={"shared with training": ["Amber"]}))
     changed(run, lambda sets: sets["synthetic"]["files"].extend(pictures))
+    attacked = {
+        "settings": {"Audit": {"judge": "/home/dahlia/judge"}},
+        "files": ["figures/upload.png"],
+    }
+    changed(audit, lambda sets: sets["upload"].update(attacked, notes={"seen": ["Cedar"]}))
     (run / "unreadable.txt").write_text("Birch/1.png")
-    assert main(["report", "run"]) == main(["report", "run", "--no-people"]) == 0
-    whole, shared = ((run / f"report{end}.html").read_text() for end in ("", "-no-people"))
-    for private in base64.b64encode(b"a face").decode(), "Amber_Ash", "Birch", "pictures of real":
-        assert private in whole
-        assert private not in shared
+    config = yaml.safe_load((run / "config.yaml").read_text())
+    config["data"]["init_args"] |= {"root": "/home/dahlia/faces", "first": "Elm/Elm_0001.JPG"}
+    (run / "config.yaml").write_text(yaml.safe_dump(config))
+
+    assert main(["report", "run"]) == 0
+    shared, private = ((run / f"report{end}.html").read_text() for end in ("", "-private"))
+    paths = [*(run / picture for picture in pictures), audit / "figures/upload.png"]
+    encoded = [base64.b64encode(path.read_bytes()).decode() for path in paths]
+    for personal in *encoded, "Amber", "Birch", "Cedar":
+        assert personal in private
+        assert personal not in shared
+    assert not re.search("dahlia|Elm", shared)
     assert shared.count("<img") == 4
+    assert "<img" not in (audit / "report.html").read_text()
+    assert (run / "report-private.html").stat().st_mode & 0o077 == 0
 
 
 def test_runs_are_listed_with_their_state_and_the_options_that_differ(
@@ -77,9 +102,9 @@ def test_runs_are_listed_with_their_state_and_the_options_that_differ(
     config = yaml.safe_load(Path("runs/b/config.yaml").read_text())
     config["model"]["init_args"]["lr"] = 0.123
     Path("runs/b/config.yaml").write_text(yaml.safe_dump(config))
-    RunFolder(Path("runs/b")).note(finished=False)
+    Run(Path("runs/b")).note(finished=False)
     Path("runs/d/run.json").write_text("{")
-    with RunFolder(Path("runs/c")).locked():
+    with Run(Path("runs/c")).locked():
         assert main(["runs"]) == 0
     a, b, c, d = re.split(r"\n(?=\S)", capsys.readouterr().out)
     rates = json.loads(Path("runs/a/metrics.json").read_text())["sets"]["synthetic"]["rates"]
@@ -96,6 +121,7 @@ def test_a_wide_table_fits_the_terminal_and_loses_no_cell():
     text = fitted([header, *rows])
     assert max(map(len, text.splitlines())) <= 100
     assert all(text.count(cell) == 2 for cell in rows[0][1:])
+    assert fitted([["n", "count"], ["1.10", "1,489,303"]]).split()[2:] == ["1.10", "1,489,303"]
 
 
 MEASURE = """<iframe src="alone.html" style="width: WIDTHpx; border: 0"></iframe>
@@ -139,7 +165,7 @@ def test_chromium_shows_each_kind_of_page_wide_and_narrow(require, commands):
     pages = {
         "hfcf-dlbp-concat-*": (4, "synthetic, with a stolen key", "Test on synthetic"),
         "fedper-*": (3, "EER", "Validation"),
-        "fedper-*/audits/*": (1, "other photo", "Audit of the updates"),
+        "fedper-*/audits/*": (0, "other photo", "Audit of the updates"),
         "hfcf-table2-demo": (1, name, "Plots"),
         "sweep-*": (1, "validation, with the owner's key, rank 1 (synthetic)", "Results"),
     }

@@ -2,6 +2,7 @@ import csv
 import json
 import shutil
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -10,8 +11,8 @@ import yaml
 from fakes import SMALL_FACES, SMALL_PALMS, UNTRACKED
 
 from bioveil.cli import main
-from bioveil.experiments.options import Options
-from bioveil.experiments.sweeps import sweep_file
+from bioveil.runs.options import Options
+from bioveil.tables import packaged_sweeps, sweep_file
 
 TRIALS = {
     "adaptpfl-ablations": 5,
@@ -51,7 +52,7 @@ def write_sweep(**changes):
 
 
 def test_every_packaged_sweep_is_listed_here():
-    assert set(sweep_file.packaged()) == set(TRIALS)
+    assert set(packaged_sweeps()) == set(TRIALS)
 
 
 def test_rescoring_gives_what_a_new_evaluation_does_and_leaves_the_run_alone(finished_run, refused):
@@ -108,25 +109,57 @@ def test_an_option_is_never_ignored(refused, arguments, message):
     assert message in refused("sweep", *arguments, "--print")
 
 
-def test_the_first_trials_of_a_huge_grid_are_those_of_wandbs_whole_grid():
-    def first(parameters, count):
-        sweep, drawn = (
-            sweep_file.load(write_sweep(parameters=parameters), None, Options(), None),
-            [],
-        )
-        while len(drawn) < count and (trial := sweep.propose([(each, 0) for each in drawn])):
-            drawn.append(trial)
-        return sweep, drawn
+def grid(parameters, count):
+    return sweep_file.load(write_sweep(parameters=parameters), None, Options(), None).grid(count)
 
-    stepped = {"distribution": "q_uniform", "min": 0.0, "max": 1.0, "q": 0.25}
-    small = {"c": stepped, "a": {"values": [3, 3, 1]}, "d": {"value": 5}, "b": {"min": 1, "max": 3}}
-    sweep, drawn = first(small, 99)
-    whole = sweeps.next_runs(sweep.content, [], n=24)
-    assert drawn == [{name: each["value"] for name, each in run.config.items()} for run in whole]
-    assert sweep.grid_size() == 24
+
+@pytest.mark.parametrize(
+    "stepped",
+    [
+        {"min": 6, "max": 30, "q": 6},
+        {"min": 6, "max": 30.0, "q": 6},
+        {"min": 0.1, "max": 0.75, "q": 0.1},
+        {"min": 2, "max": 5},
+    ],
+)
+def test_a_grids_trials_are_those_of_wandbs_library_with_their_types(stepped):
+    parameters = {"a": {"values": [3, 3, 3.0, "3"]}, "b": {"min": 1, "max": 3}, "d": {"value": 5}}
+    parameters["c"] = {"distribution": "q_uniform"} | stepped
+    runs = sweeps.next_runs({"method": "grid", "parameters": parameters}, [], n=999)
+    whole = [{name: run.config[name]["value"] for name in run.config} for run in runs if run]
+    for count in 1, 2, 5, 13, 999:
+        assert repr(grid(parameters, count)) == repr(whole[:count])
+
+
+def test_the_first_trials_of_a_huge_grid_are_drawn_without_listing_it():
     huge = {f"p{n:02}": {"values": list(range(99))} for n in range(30)}
     huge |= {f"q{n:02}": {"min": 0, "max": 10**12} for n in range(40)}
-    assert [sum(each.values()) for each in first(huge, 3)[1]] == [0, 1, 2]
+    huge["r"] = {"distribution": "q_uniform", "min": 0, "max": 10**12, "q": 7}
+    assert [sum(trial.values()) for trial in grid(huge, 3)] == [0, 7, 14]
+
+
+def test_stepped_integers_reach_the_trials_as_integers(planned):
+    stepped = {"distribution": "q_uniform", "min": 4, "max": 16, "q": 4}
+    jobs = planned("sweep", write_sweep(parameters={"data.batch_size": stepped}))
+    sizes = [[word for word in job if word.startswith("--data.batch_size")][-1] for job in jobs]
+    assert sizes == [f"--data.batch_size={size}" for size in (4, 8, 12)]
+
+
+def test_a_files_name_names_the_sweep_and_stays_in_its_folder(commands):
+    sweep = write_sweep(name="../Rates of <b>learning")
+    assert main(["sweep", sweep, "--count=1", "--trainer.max_epochs=1"]) == 0
+    (page,) = Path("runs").glob("sweep-..-Rates-of-b-learning-*/report.html")
+    assert "Sweep ../Rates of &lt;b&gt;learning" in page.read_text()
+
+
+@pytest.mark.parametrize("command", ["sweep", "reproduce"])
+def test_a_file_of_nested_aliases_is_refused_at_once(refused, command):
+    levels = [f"n{n + 1}: &n{n + 1} [{', '.join([f'*n{n}'] * 8)}]" for n in range(14)]
+    Path("deep.yaml").write_text("\n".join(["n0: &n0 [leaf]", *levels]))
+    assert "fusion" in refused("sweep", "fusion", "--run=run")  # which imports what is needed
+    start = time.process_time()
+    assert "aliases" in refused(command, "deep.yaml")
+    assert time.process_time() - start < 5
 
 
 @pytest.mark.parametrize(
@@ -194,22 +227,23 @@ def test_a_faulty_file_is_refused_before_anything_is_written(refused, changes, m
     assert not Path("runs").exists()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", TRIALS)
-def test_every_trial_of_a_packaged_sweep_runs(commands, name):
-    assert main(["sweep", name, *small(name), "--trainer.max_epochs=1"]) == 0
-    assert len({trial["run"] for trial in ranking() if trial["rank"]}) == TRIALS[name]
+def test_every_trial_of_a_packaged_sweep_is_a_valid_run_of_its_own(planned, name):
+    jobs = planned("sweep", name, *small(name))
+    trials = [job for job in jobs if job[0] == jobs[-1][0]]  # without the run to rescore
+    assert len(set(map(tuple, trials))) == TRIALS[name]
 
 
+# One of each kind: a face option, a rescoring, and whole palm configs.
 @pytest.mark.slow
-@pytest.mark.parametrize("name", TRIALS)
+@pytest.mark.parametrize("name", ["noise-budget", "polyprotect-ce", "federated-algorithms"])
 def test_wandbs_own_commands_run_a_packaged_sweep(name, server, tmp_path, capsys, planned):
     def wandb(*arguments):
         environment = server.environment(tmp_path) | {"WANDB_API_KEY": "x" * 40}
         environment |= {"WANDB_ERROR_REPORTING": "false", "WANDB_PROJECT": "bioveil"}
         subprocess.run(["wandb", *arguments], env=environment, check=True, timeout=400)
 
-    file = sweep_file.packaged()[name]
+    file = packaged_sweeps()[name]
     wandb("sweep", str(file))
     registered = yaml.safe_load(server.sweep)
     assert registered["parameters"] == yaml.safe_load(file.read_text())["parameters"]

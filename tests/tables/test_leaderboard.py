@@ -13,12 +13,12 @@ from formats import python2_bin
 from ijb import write_ijb
 
 from bioveil import api
-from bioveil.audit.tables import cost
 from bioveil.cli import main
-from bioveil.experiments.jobs import job
-from bioveil.experiments.tables.definition import Definition
 from bioveil.reports import latex
-from bioveil.runs.records import Outputs, write_set
+from bioveil.results.records import Outputs, write_set
+from bioveil.runs.jobs import BIOVEIL
+from bioveil.tables import leaderboard
+from bioveil.tables.definition import Definition
 
 ODD = "50%_of <ε> & 中é"
 MINE = f"""
@@ -51,7 +51,7 @@ def board(tmp_path_factory):
     (home / "Mine.yaml").write_text(MINE)
 
     def run(words, **options):
-        return main(words[3:]) if tuple(words[:3]) == job.BIOVEIL else real(words, **options)
+        return main(words[3:]) if tuple(words[:3]) == BIOVEIL else real(words, **options)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(subprocess, "run", run)
@@ -93,8 +93,9 @@ def test_each_cell_is_what_its_run_or_audit_recorded(board, runs):
     assert table["sealed", "synthetic"] == table["arcface", "synthetic"]
     assert table["sealed", "upload bytes"] > 128 * 4  # the masked embedding, and the comparisons
     assert table["sealed", "client ms"] > table["arcface", "client ms"] > 0
+    assert "\nsealed,linked," in (board / "differences.csv").read_text()
     page = (board / "table.md").read_text()
-    assert "中é (a) |" in page
+    assert "中é (a) " in page
     assert "(a) The schedule is too short for it." in page
     assert "Not at this scale" not in page
     assert (board / "figures/leakage.pdf").read_bytes().startswith(b"%PDF")
@@ -106,7 +107,7 @@ def test_only_the_timing_is_repeated_once_its_file_is_deleted(board, planned, mo
     assert planned("reproduce", "hfcf-table2", "--rows=arcface", *command(board.parent)[3:]) == []
     assert [each[0] for each in planned(*command(board.parent), "--steps=3")] == ["audit"] * 2
     before, kept = values(board), shutil.copytree(board, "kept")
-    monkeypatch.setattr(cost, "_median", lambda *_: 1234.0)
+    monkeypatch.setattr(leaderboard, "_median", lambda *_: 1234.0)
     assert main([*command(board.parent), "--collect"]) == 0
     pd.testing.assert_series_equal(values(board), before)
     (board / "cost.json").unlink()
@@ -159,7 +160,8 @@ def test_the_latex_compiles_in_two_columns_and_nothing_overflows(board, runs, re
     api.compare(runs["arcface"], runs[ODD], table="hfcf-table1", out="narrow")
     odd = latex.Entry('[x] *\\input{a} ^~"`|$ \u0105\u03bb\0', "[1.0, 2.0]", "↑", best=True)
     wide = latex.Float(["heading"] * 12, [[odd] * 12], ["/long" * 60])
-    Path("wide.tex").write_text(latex.floats("%#", "w" * 200, [odd.text], [wide]))
+    letters = " ".join(map(chr, [*range(0x21, 0x180), *range(0x391, 0x3CA), *map(ord, "≤→−…")]))
+    Path("wide.tex").write_text(latex.floats("%#", "w" * 200, [odd.text, letters], [wide]))
     inputs = "".join(
         rf"\input{{{name}}}\clearpage" for name in (board / "table", "narrow/table", "wide")
     )
@@ -267,14 +269,8 @@ def test_a_table_on_ones_own_set_is_filled_or_refused_before_training(refused, c
         "mine": pytest.approx(rates["mine-drawn/accuracy"]["value"]),
         "mine/original/rank1": pytest.approx(rates["mine/original/rank1"]["value"]),
     }
-    assert "drawn pairs" in Path("runs/own-desk/table.tex").read_text()
-    # A later table left other benchmarks in the run's config, where the audit would not find it.
-    config = (run / "config.yaml").read_text()
-    audited = planned(*table("mine", "linked"))
-    (run / "config.yaml").write_text(config.replace("mine: mine", "packed: packed.bin"))
-    (again,) = [each for each in planned(*table("mine", "linked")) if each not in audited]
-    assert (again[0], again[-1]) == ("fit", f"--out={run.absolute()}")
-    (run / "config.yaml").write_text(config)
+    for file in "table.tex", "table.csv":
+        assert "drawn pairs" in Path("runs/own-desk", file).read_text()
 
     number = "{name: model/parameters, source: measures}"
     assert "none gave mine/model/parameters" in refused(*table("mine", number))
@@ -283,7 +279,7 @@ def test_a_table_on_ones_own_set_is_filled_or_refused_before_training(refused, c
     (run / "metrics.json").write_text(json.dumps(metrics))
     assert main(table("mine", number)) == 0
     assert "row,mine/model/parameters,1234567.0,,,,1" in Path("runs/own-desk/table.csv").read_text()
-    assert "| 1,234,567 |" in Path("runs/own-desk/table.md").read_text()
+    assert " 1,234,567 |" in Path("runs/own-desk/table.md").read_text()
 
 
 def test_the_frontier_varies_the_option_that_is_named(planned, refused):

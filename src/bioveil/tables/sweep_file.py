@@ -1,4 +1,4 @@
-"""W&B sweep files: finding one, checking it, and drawing its trials as W&B would."""
+"""W&B sweep files: checking one, and drawing its trials as W&B would."""
 
 import math
 import random
@@ -7,7 +7,6 @@ import textwrap
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -16,24 +15,20 @@ import numpy as np
 import yaml
 
 from bioveil.errors import BioveilError
-from bioveil.experiments.configs import SCALES, key_lines, read_yaml
-from bioveil.experiments.options import Options
-from bioveil.experiments.tasks import KINDS
 from bioveil.recognizers.loader import source_of
-from bioveil.runs.folder import RunFolder
+from bioveil.runs.options import SCALES, Options, key_lines, read_yaml
+from bioveil.runs.run import Run
+from bioveil.runs.tasks import KINDS
+from bioveil.tables import sweep_path
 
 with warnings.catch_warnings(action="ignore"):  # it was written for pydantic 1
     import sweeps
     from sweeps.config.schema import validator
+    from sweeps.params import HyperParameter
 
 Parameters = dict[str, Any]
 _SCALE = re.compile(rf"^((?:face|palm)/)({'|'.join(SCALES)})$")
 _COMMANDS = "fit", "rescore"
-
-
-def packaged() -> dict[str, Path]:
-    found = (Path(str(each)) for each in resources.files("bioveil.sweeps").iterdir())
-    return {path.stem: path for path in sorted(found) if path.suffix == ".yaml"}
 
 
 def is_scoring(option: str) -> bool:
@@ -49,7 +44,7 @@ class Sweep:
     content: dict[str, Any]
     command: str
     options: Options
-    source: RunFolder | None = None
+    source: Run | None = None
 
     @property
     def metric(self) -> str:
@@ -60,12 +55,12 @@ class Sweep:
         return bool(self.content["metric"].get("goal") == "maximize")
 
     @property
-    def scale(self) -> str | None:
-        return next((found[2] for found in map(_SCALE.match, self.options.configs) if found), None)
+    def method(self) -> str:
+        return str(self.content["method"])
 
-    def grid_size(self) -> int:
-        """Counted without walking the grid, which may be huge."""
-        return math.prod(map(_size, self.content["parameters"].values()))
+    @property
+    def scale(self) -> str | None:
+        return next((match[2] for match in map(_SCALE.match, self.options.configs) if match), None)
 
     @property
     def typed(self) -> list[str]:
@@ -80,58 +75,61 @@ class Sweep:
         """Rescoring that run, in place of the one that the file's configs train."""
         if self.command != "rescore":
             raise BioveilError(f"--run is for sweeps of saved embeddings, and {self.name} trains.")
-        if fixed := [name for name in self.content["parameters"] if not is_scoring(name)]:
-            raise BioveilError(f"--run fixes the model, so the sweep cannot vary {fixed[0]}.")
+        for name in self.content["parameters"]:
+            if not is_scoring(name):
+                raise BioveilError(f"--run fixes the model, so the sweep cannot vary {name}.")
         path = source.expanduser().absolute()
         options = Options.of(path) | self.options.where(is_scoring).values
-        return replace(self, options=options, source=RunFolder(path))
+        return replace(self, options=options, source=Run(path))
 
-    def propose(self, earlier: Sequence[tuple[Parameters, float | None]]) -> Parameters | None:
-        """The next trial, or None at the grid's end. An earlier one has its metric, or None."""
+    def grid(self, count: int) -> list[Parameters]:
+        """The first `count` trials of a grid.
+
+        W&B's library lists a whole grid, which may be huge. So it gets only those values of each
+        parameter that these trials reach. The last parameter in the alphabet changes fastest.
+        """
+        parameters, needed = {}, count
+        for name, parameter in sorted(self.content["parameters"].items(), reverse=True):
+            values = _first_values(HyperParameter(name, parameter), needed)
+            parameters[name] = {"values": values} if values else parameter
+            needed = math.ceil(needed / max(1, len(values)))
+        return self._draw(self.content | {"parameters": parameters}, [], count)
+
+    def propose(self, earlier: Sequence[tuple[Parameters, float | None]]) -> Parameters:
+        """The next trial of a random or Bayesian search. An earlier one has its metric, or None."""
         runs = [
             sweeps.SweepRun(
-                config={name: {"value": each} for name, each in parameters.items()},
+                config={name: {"value": chosen} for name, chosen in parameters.items()},
                 state=sweeps.RunState.pending if value is None else sweeps.RunState.finished,
                 summaryMetrics={} if value is None else {self.metric: value},
             )
             for parameters, value in earlier
         ]
-        # The library draws from the global generators, which reading a config resets.
+        # The library draws from the global generators, and a repeated sweep must draw the same.
         random.seed(len(runs))
         np.random.seed(len(runs))
-        grid = self.content["method"] == "grid"
-        content = _first_of_grid(self.content, len(runs) + 1) if grid else self.content
+        return self._draw(self.content, runs, 1)[0]
+
+    def _draw(self, content: dict[str, Any], earlier: list[Any], count: int) -> list[Parameters]:
         try:
-            run = sweeps.next_run(content, runs)
+            runs = sweeps.next_runs(content, earlier, n=count)
         except (ValueError, TypeError) as error:
             raise BioveilError(f"W&B cannot search {self.name}: {error}") from error
-        return run and {name: _plain(each["value"]) for name, each in run.config.items()}
+        configs = [run.config for run in runs if run]
+        return [{name: _plain(config[name]["value"]) for name in config} for config in configs]
 
 
-def _size(parameter: dict[str, Any]) -> int:
-    """Of one parameter of a grid. A range of integers includes its end, and one by `q` does not."""
-    if "values" in parameter:
-        return len(_distinct(parameter["values"]))
-    span = parameter.get("max", 0) - parameter.get("min", 0)
-    return max(1, math.ceil(span / parameter["q"]) if "q" in parameter else int(span) + 1)
-
-
-def _distinct(values: list[Any]) -> list[Any]:
-    return list({repr(value): value for value in values}.values())
-
-
-def _first_of_grid(content: dict[str, Any], count: int) -> dict[str, Any]:
-    """A smaller grid with the same first `count` trials, since W&B's library lists them all."""
-    parameters = {}
-    for name, each in sorted(content["parameters"].items(), reverse=True):
-        if "values" in each:
-            each = each | {"values": _distinct(each["values"])[:count]}
-        elif count == 1 and "min" in each and _size(each) > 1:
-            each = {"values": [float(each["min"]) if "q" in each else each["min"]]}
-        elif count < _size(each):
-            each = each | {"max": each["min"] + count * each.get("q", 1)}
-        parameters[name], count = each, -(-count // _size(each))
-    return content | {"parameters": parameters}
+def _first_values(parameter: Any, count: int) -> list[Any]:
+    """As W&B's grid has them. None for a constant, or for a distribution that it will refuse."""
+    config = parameter.config
+    if parameter.type == HyperParameter.CATEGORICAL:
+        return list({yaml.dump(value): value for value in config["values"]}.values())[:count]
+    if parameter.type == HyperParameter.INT_UNIFORM:
+        return list(range(config["min"], config["max"] + 1)[:count])
+    if parameter.type == HyperParameter.Q_UNIFORM:
+        start, stop, step = np.array([config["min"], config["max"], config["q"]])  # of one type
+        return list(np.arange(start, min(stop, start + count * step), step)[:count].tolist())
+    return []
 
 
 def _plain(value: Any) -> Any:
@@ -142,11 +140,7 @@ def load(
     name: str, scale: str | None, added: Options, data: str | None, teacher: str | None = None
 ) -> Sweep:
     """A file or a packaged name, at `scale`, with options `added` to its command."""
-    path, bare = Path(name).expanduser(), name.lower().removeprefix("sweeps/")
-    if name.startswith("sweeps/"):  # as typed in a checkout
-        bare = bare.removesuffix(".yaml")
-    if not path.is_file() and not (path := packaged().get(bare, path)).is_file():
-        raise BioveilError(f"{name} is not a file, nor one of: {', '.join(packaged())}.")
+    path = sweep_path(name)
     content = read_yaml(path)
     _check(path, content)
     words = [str(word) for word in content.get("command", [])]
@@ -159,11 +153,15 @@ def load(
     options = Options.typed([word for word in words[start + 1 :] if word != "${args}"])
     if scale and not any(map(_SCALE.match, options.configs)):
         raise BioveilError(f"--scale replaces a config such as face/desk, and {path} names none.")
-    configs = (_SCALE.sub(rf"\g<1>{scale}", each) if scale else each for each in options.configs)
-    added |= {"model.teacher": source_of(teacher)} if teacher else {}
-    if swept := [name for name in added.names if name in content["parameters"]]:
-        raise BioveilError(f"--{swept[0]} would have no effect: the sweep varies it.")
-    sweep = Sweep(path.stem, content, words[start], Options(tuple(configs), options.values) | added)
+    if scale:
+        configs = tuple(_SCALE.sub(rf"\g<1>{scale}", config) for config in options.configs)
+        options = replace(options, configs=configs)
+    if teacher:
+        added |= {"model.teacher": source_of(teacher)}
+    for option in added.names:
+        if option in content["parameters"]:
+            raise BioveilError(f"--{option} would have no effect: the sweep varies it.")
+    sweep = Sweep(content.get("name") or path.stem, content, words[start], options | added)
     if not data or sweep.scale == "demo":
         return sweep
     return replace(sweep, options=sweep.options | {"data.root": Path(data).expanduser().absolute()})
@@ -172,7 +170,8 @@ def load(
 def _check(path: Path, content: Any) -> None:
     if not isinstance(content, dict):
         raise BioveilError(f"{path} is no W&B sweep: it needs method, metric and parameters.")
-    if fault := jsonschema.exceptions.best_match(validator.iter_errors(content)):
+    fault = jsonschema.exceptions.best_match(validator.iter_errors(content))
+    if fault:
         keys, lines = tuple(map(str, fault.absolute_path)), key_lines(path)
         line = next((lines[keys[:n]] for n in range(len(keys), 0, -1) if keys[:n] in lines), 1)
         reason = textwrap.shorten(f"{'.'.join(keys)}: {fault.message}".lstrip(": "), 200)
@@ -187,7 +186,6 @@ def _check(path: Path, content: Any) -> None:
             f"The metric of {path} must be a validation rate, such as val/eer: a benchmark that "
             "chooses a setting is no longer a test."
         )
-    if nested := [name for name, each in content["parameters"].items() if "parameters" in each]:
-        raise BioveilError(f"{path} nests {nested[0]}. Name parameters as flags, as in model.lr.")
-    if "early_terminate" in content:
-        warnings.warn(f"Only W&B's agent follows early_terminate in {path}.", stacklevel=2)
+    for name, parameter in content["parameters"].items():
+        if "parameters" in parameter:
+            raise BioveilError(f"{path} nests {name}. Name parameters as flags, as in model.lr.")

@@ -1,1 +1,0 @@
-"""The columns of a table that measure leakage and cost, and the frontier."""

@@ -1,1 +1,0 @@
-"""W&B sweep files, run without an account."""

@@ -1,1 +1,0 @@
-"""Tables of several runs, with paired tests."""

@@ -1,0 +1,51 @@
+"""Tables, comparisons and sweeps of several runs.
+
+This file finds tables and sweeps by name. It imports no torch, so a wrong name is refused at once.
+"""
+
+from importlib import resources
+from pathlib import Path
+
+from bioveil.errors import BioveilError
+
+PAPERS = "hfcf-table1", "hfcf-table2", "adaptpfl-table2", "adaptpfl-table3"
+ALL, FRONTIER = "all", "privacy-frontier"  # the tables that have no file
+
+
+def packaged_tables() -> dict[str, Path]:
+    """By name, the papers' first."""
+    paths = _yaml_files("bioveil.configs", "tables")
+    return {name: paths[name] for name in (*PAPERS, *paths)}
+
+
+def packaged_sweeps() -> dict[str, Path]:
+    return _yaml_files("bioveil.sweeps")
+
+
+def table_path(name: str) -> Path:
+    """Of a packaged table, or else of a user's."""
+    path = packaged_tables().get(name.lower(), Path(name).expanduser())
+    if not path.is_file():
+        choices = ", ".join([*packaged_tables(), ALL, FRONTIER])
+        raise BioveilError(f"Unknown table {name}. Choose from {choices}, or name a YAML file.")
+    return path
+
+
+def sweep_path(name: str) -> Path:
+    """Of a user's sweep, or else of a packaged one."""
+    path, bare = Path(name).expanduser(), name.lower()
+    if path.is_file():
+        return path
+    if bare.startswith("sweeps/"):  # as typed in a checkout
+        bare = bare.removeprefix("sweeps/").removesuffix(".yaml")
+    if bare not in packaged_sweeps():
+        raise BioveilError(f"{name} is not a file, nor one of: {', '.join(packaged_sweeps())}.")
+    return packaged_sweeps()[bare]
+
+
+def _yaml_files(package: str, folder: str = "") -> dict[str, Path]:
+    entries = resources.files(package).iterdir()
+    if folder:
+        entries = (resources.files(package) / folder).iterdir()
+    paths = sorted(Path(str(entry)) for entry in entries)
+    return {path.stem: path for path in paths if path.suffix == ".yaml"}

@@ -1,0 +1,297 @@
+"""A table's file, packaged or a user's: its rows, sets and columns, and any published values."""
+
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+import jsonschema
+
+from bioveil import benchmarks, rates
+from bioveil.errors import BioveilError
+from bioveil.federated import Algorithm
+from bioveil.runs.options import SCALES, Options, class_of, config_names, read_yaml
+from bioveil.runs.tasks import KINDS
+from bioveil.tables import packaged_tables, table_path
+from bioveil.uploads import UploadProtection
+
+TEACHER = "teacher"  # the first row at the adapted scale
+SEALED = "sealed"  # the unprotected row's network on the client, which sends secret shares
+LEAKS = "linked", "reconstructed"
+_EVERY = "every"  # in place of a scale
+_BY_SCALE = "sets", "notes", "marks", "audit"
+_NO_ROWS = *SCALES, "secure", "figures", "pretrained", "sites", "devices", "own-site"
+_TARGET = re.compile(r"(?<==)\d*\.?\d+(e-?\d+)?$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Column:
+    """An entry of a table's `columns`. rates.yaml explains `better` and `source`.
+
+    `texts` stand in place of any measurement, by row.
+    """
+
+    name: str
+    heading: str
+    better: str | None = None
+    source: str = "texts"
+    texts: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, entry: str | dict[str, Any], kind: str) -> Self:
+        given: dict[str, Any] = {"name": entry} if isinstance(entry, str) else entry
+        name = _TARGET.sub(lambda number: f"{float(number[0]):g}", given["name"])  # 1e-3 is 0.001
+        given = given | {"name": name}
+        if "source" in given or "texts" in given:
+            return cls(**{"heading": name} | given)
+        *conditions, rate = map(rates.look_up, name.split("/"))
+        source = rate.source(kind)
+        # Any attack's name may come before a rate of the audit.
+        suited = source == "audit" or all(part.source(kind) == source for part in conditions)
+        if (
+            not source
+            or not suited
+            or rate.is_condition
+            or (source == "searches" and not conditions)
+        ):
+            known = ", ".join(known.name for known in rates.RATES if known.source(kind))
+            raise BioveilError(
+                f"{name} is no column of a {kind} table. Its rates are {known}, and a search has "
+                "a condition, as in original/rank1. A column of your own scorer needs a `source`."
+            )
+        heading = ", ".join(part.heading for part in (rate, *conditions))
+        better = next((part.better for part in conditions if part.better), rate.better)
+        return replace(cls(name, heading, better, source), **given)
+
+    @property
+    def is_rate(self) -> bool:
+        return self.source not in ("measures", "cost", "texts")
+
+    @property
+    def has_set(self) -> bool:
+        """Whether its name in table.csv begins with a set's."""
+        return self.source not in ("cost", "texts") and self.name not in LEAKS
+
+    def title(self, set_name: str) -> str:
+        title = self.heading
+        if self.has_set and self.source != "audit":
+            title = f"{benchmarks.title(set_name)} {title}"
+        return f"{title} (%)" if self.is_rate and "%" not in self.heading else title
+
+
+@dataclass(frozen=True)
+class Definition:
+    """A table at one scale. docs/tables.md explains the keys of its file.
+
+    Attributes:
+        own_rows: The options of the rows that are not built in.
+        columns: In groups that are shown together. Most are measured on each set.
+        sets: Of every scale that the table has.
+        paper: The published values, by row and in the order of `paper_columns`.
+        headline: The column that has the set's name alone.
+        file: A user's.
+    """
+
+    name: str = ""
+    title: str = ""
+    kind: str = "face"
+    baseline: str = ""
+    rows: list[str] = field(default_factory=list)
+    own_rows: dict[str, Options] = field(default_factory=dict)
+    columns: list[list[Column]] = field(default_factory=list)
+    plotted: list[str] = field(default_factory=list)
+    against: list[str] = field(default_factory=list)
+    sets: dict[str, list[str]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    marks: dict[str, str] = field(default_factory=dict)
+    audit: dict[str, Any] = field(default_factory=dict)
+    scales: dict[str, dict[str, Any]] = field(default_factory=dict)
+    folders: dict[str, str] = field(default_factory=dict)
+    bins: dict[str, str] = field(default_factory=dict)
+    paper_columns: list[str] = field(default_factory=list)
+    paper: dict[str, list[float | None]] = field(default_factory=dict)
+    headline: str | None = None
+    sparse: bool = False
+    file: Path | None = None
+
+    @classmethod
+    def named(cls, name: str, scale: str | None = None) -> "Definition":
+        """A packaged table, or else a file."""
+        path = table_path(name)
+        content = read_yaml(path)
+        try:
+            return _built(_validated(content), path, scale)
+        except BioveilError as error:
+            raise BioveilError(f"{path}: {error}") from error
+
+    @property
+    def by_name(self) -> dict[str, Column]:
+        return {column.name: column for group in self.columns for column in group}
+
+    def start(self, scale: str) -> Options:
+        """What every row's options begin with."""
+        given = self.scales.get(scale, {})
+        return Options.of(given.get("config", f"{self.kind}/{scale}")) | given.get("options", {})
+
+    def needs(self, source: str) -> bool:
+        return any(column.source == source for column in self.by_name.values())
+
+    def column(self, set_name: str, column: Column) -> str:
+        """Its name in table.csv."""
+        if not column.has_set:
+            return column.name
+        return set_name if column.name == self.headline else f"{set_name}/{column.name}"
+
+    def folder_of(self, set_name: str) -> str:
+        return self.folders.get(set_name) or benchmarks.folder_of(set_name)
+
+
+def packaged_row(row: str, kind: str) -> str | None:
+    """The name of the built-in row that this spells, if it does."""
+    name = row.lower().removeprefix(f"{kind}/")
+    is_config = f"{kind}/{name}" in config_names() and name not in _NO_ROWS
+    return name if is_config or (kind, name) == ("face", SEALED) else None
+
+
+def row_options(row: str, kind: str, folder: Path = Path()) -> tuple[str, Options]:
+    """The name and options of a packaged config, a method's class, or a file in `folder`."""
+    name = packaged_row(row, kind)
+    if name:
+        return name, Options.of(KINDS[kind].unprotected if name == SEALED else f"{kind}/{name}")
+    seams: list[tuple[str, type]] = [("model", task.model) for task in KINDS.values()]
+    seams += ("model.protection", UploadProtection), ("model.algorithm", Algorithm)
+    for option, base in seams:
+        if issubclass(class_of(row) or object, base):
+            return row.rpartition(".")[2], Options() | {option: row}
+    path = folder / Path(row).expanduser()
+    if path.is_file():
+        return path.stem, Options.of(path)
+    rows = filter(None, (packaged_row(config, kind) for config in [*config_names(), SEALED]))
+    raise BioveilError(
+        f"The row {row} is no config file or method's class, nor one of {', '.join(rows)}."
+    )
+
+
+def _validated(content: Any) -> dict[str, Any]:
+    """In its long form, with columns in groups and with scales named."""
+    if not isinstance(content, dict):
+        raise BioveilError("A table has the keys rows, sets and columns, or extends another.")
+    content = {"columns" if key == "rates" else key: value for key, value in content.items()}
+    for key in content.keys() & _BY_SCALE:
+        value, scales = content[key], {_EVERY, *SCALES}
+        if not isinstance(value, dict) or not value.keys() & scales:
+            content[key] = {_EVERY: value}
+        elif strays := value.keys() - scales:
+            raise BioveilError(f"{key}: {strays.pop()} is no scale, and stands among scales.")
+    columns = content.get("columns")
+    if isinstance(columns, list) and not any(isinstance(entry, list) for entry in columns):
+        content["columns"] = [columns]
+    schema = read_yaml(Path(__file__).with_name("schema.yaml"))
+    for fault in jsonschema.Draft202012Validator(schema).iter_errors(content):
+        place = ".".join(key for key in fault.path if isinstance(key, str) and key != _EVERY)
+        message = fault.message[-200:]
+        if fault.validator == "additionalProperties":
+            keys = fault.schema["properties"]
+            stray = next(key for key in fault.instance if key not in keys)
+            message = f"{stray} is none of the keys {', '.join(keys)}"
+        raise BioveilError(f"{place}: {message}." if place else f"{message}.")
+    return dict(content)
+
+
+def _built(content: dict[str, Any], path: Path, scale: str | None) -> Definition:
+    """Rows, columns, notes and settings add to those of the table that it extends."""
+    is_users = path not in packaged_tables().values()
+    if is_users and path.stem.lower() in packaged_tables():
+        raise BioveilError("A packaged table has this name, and its folder. Rename the file.")
+    base = _base(content, path.stem, scale, is_users)
+    rows, own_rows = _rows(content.get("rows", []), base, path.parent)
+    columns = _columns(content.get("columns", []), base)
+    first_rates = [column.name for column in columns[0] if column.is_rate]
+    keys = {"baseline": base.baseline or rows[0], "plotted": base.plotted or first_rates[:1]}
+    keys |= {key: value for key, value in content.items() if key != "extends"}
+    joined: dict[str, Any] = {"rows": rows, "own_rows": own_rows, "columns": columns}
+    joined["notes"] = base.notes + _at_scale(content.get("notes", {}), scale)
+    for key in "marks", "audit":
+        layers = getattr(base, key), *_at_scale(content.get(key, {}), scale)
+        joined[key] = {name: value for layer in layers for name, value in layer.items()}
+    joined["sets"] = dict(base.sets)
+    for name in SCALES:
+        for sets in _at_scale(content.get("sets", {}), name):
+            joined["sets"][name] = ["synthetic"] if name == "demo" else sets
+    table = replace(base, **keys | joined, name=path.stem, file=path if is_users else None)
+    _check_names(table, [row for marks in content.get("marks", {}).values() for row in marks])
+    return table
+
+
+def _base(content: dict[str, Any], name: str, scale: str | None, is_users: bool) -> Definition:
+    """The table that it extends, or an empty one."""
+    parent, kind = content.get("extends"), content.get("kind")
+    if not parent:
+        for key in "rows", "sets", "columns":
+            if key not in content:
+                raise BioveilError(f"The key {key} is missing. Add it, or `extends`.")
+        headline = "accuracy" if is_users and kind != "palm" else None  # as in HFCF's Table 1
+        return Definition(title=name, kind=kind or "face", headline=headline)
+    if parent not in packaged_tables():
+        raise BioveilError(f"extends takes one of {', '.join(packaged_tables())}, not {parent}.")
+    base = Definition.named(parent, scale)
+    if kind not in (None, base.kind):
+        raise BioveilError(f"{parent} is for {base.kind}s, so kind cannot be {kind}.")
+    return base
+
+
+def _at_scale(by_scale: dict[str, Any], scale: str | None) -> list[Any]:
+    """What holds at every scale, and then what holds at this one."""
+    return [by_scale[key] for key in (_EVERY, scale) if key in by_scale]
+
+
+def _rows(
+    entries: list[Any], base: Definition, folder: Path
+) -> tuple[list[str], dict[str, Options]]:
+    rows, own_rows = list(base.rows), dict(base.own_rows)
+    for entry in entries:
+        given: dict[str, Any] = {"config": entry} if isinstance(entry, str) else entry
+        built_in = packaged_row(given["config"], base.kind)
+        name, options = row_options(given["config"], base.kind, folder)
+        if "name" in given and built_in == SEALED:
+            raise BioveilError(f"The row {name} takes no other name or options.")
+        name = given.get("name", name)
+        is_own = "name" in given or not built_in
+        if name in (*rows, TEACHER) or (is_own and packaged_row(name, base.kind)):
+            raise BioveilError(f"Another row is named {name}.")
+        for option in "seed_everything", "data.root":
+            if option in given.get("options", {}):
+                raise BioveilError(f"The row {name} sets {option}, which the command chooses.")
+        rows.append(name)
+        if is_own:
+            own_rows[name] = options | given.get("options", {})
+    return rows, own_rows
+
+
+def _columns(entries: list[list[Any]], base: Definition) -> list[list[Column]]:
+    """An inherited column changes in place. A single group of new ones joins the last group."""
+    groups = [[Column.of(entry, base.kind) for entry in group] for group in entries]
+    named = {column.name: column for group in groups for column in group}
+    inherited = [[named.get(column.name, column) for column in group] for group in base.columns]
+    added = [[column for column in group if column.name not in base.by_name] for group in groups]
+    if inherited and len(added) == 1:
+        return [*inherited[:-1], inherited[-1] + added[0]]
+    return inherited + [group for group in added if group]
+
+
+def _check_names(table: Definition, marked: list[str]) -> None:
+    rate_names = [name for name, column in table.by_name.items() if column.is_rate]
+    rows = [*table.rows, TEACHER]
+    named = {
+        "baseline": ([table.baseline], rows),
+        "marks": (marked, rows),
+        "texts": ([row for column in table.by_name.values() for row in column.texts], rows),
+        "plotted": (table.plotted, rate_names),
+        "against": (table.against, rate_names),
+    }
+    for key, (names, known) in named.items():
+        for name in names:
+            if name not in known:
+                raise BioveilError(f"{key} names {name}, which is none of {', '.join(known)}.")
+    if any(len(values) != len(table.paper_columns) for values in table.paper.values()):
+        raise BioveilError("Each row of paper needs a value for each of paper_columns.")
