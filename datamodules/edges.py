@@ -16,10 +16,9 @@ from PIL import Image, ImageDraw, ImageFilter
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from bioveil.datamodules.announcement import announce
+from bioveil.datamodules.dataloaders import announce
 from bioveil.datamodules.formats.images import read_image, scan_folder, warn_of_left_out
-from bioveil.datamodules.formats.paths import find
-from bioveil.datamodules.roots import data_root, locate
+from bioveil.datamodules.formats.paths import data_root, find, locate
 from bioveil.errors import BioveilError, require_at_least
 from bioveil.metrics import EvaluationSet
 
@@ -168,10 +167,7 @@ class SyntheticEdgeDataModule(BSDSDataModule):
     """Overlapping shapes of 64×64, whose outlines are known.
 
     Args:
-        images: Images to train on. A quarter as many validate.
-        crop_size: Side of the training crops.
-        crops: Crops of each image in an epoch.
-        batch_size: Crops of one training step.
+        images: Images to train on. A quarter as many validate. The rest is as for BSDS500.
     """
 
     synthetic = True

@@ -2,27 +2,28 @@
 
 import json
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+import torch
 from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
+from torchmetrics import CatMetric
 
-from bioveil.callbacks.scoring.recording import (
-    GatheredEmbeddings,
-    origin,
-    record_epoch,
-    record_set,
-    restore,
-)
+from bioveil import files
 from bioveil.errors import BioveilError
-from bioveil.metrics import Estimate, EvaluationSet
-from bioveil.results.embeddings import find_embeddings, fingerprint, write_embeddings
-from bioveil.results.records import Outputs, read_metrics
+from bioveil.metrics import Estimate, EvaluationSet, edges
+from bioveil.results.embeddings import find_embeddings, write_embeddings
+from bioveil.results.records import Outputs, read_metrics, write_set
+from bioveil.tensors import fingerprint
 
 Kind = TypeVar("Kind", bound=Callback)
+Embedded = tuple[EvaluationSet, Tensor]
 
 
 class Scorer(Callback, ABC):
@@ -53,25 +54,29 @@ class Evaluation(Callback):
     """Writes metrics.json and embeddings/ to the Trainer's `default_root_dir`."""
 
     def __init__(self) -> None:
-        self._sets: list[EvaluationSet] = []
-        self._gathered: list[GatheredEmbeddings] = []
-        self._norms: list[GatheredEmbeddings] = []
+        self._sets: list[Any] = []
+        self._gathered: dict[tuple[int, str], CatMetric] = {}
         self._step = 0
         self.settings: dict[str, Any] = {}  # recorded beside the scorers' own
 
-    def on_load_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
+    def on_load_checkpoint(self, trainer: Trainer, _: Any, checkpoint: dict[str, Any]) -> None:
         self._step = checkpoint["global_step"]
 
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._start(trainer, pl_module, "validate")
-
-    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._start(trainer, pl_module, "test")
-
-    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._start(trainer, pl_module, "predict")
+    def on_validation_start(self, trainer: Any, pl_module: LightningModule) -> None:
+        fitting = trainer.state.fn == "fit"
+        stage = "validate" if fitting else trainer.state.fn.value
+        self._sets = trainer.datamodule.evaluation_sets(stage)
+        scored = {} if fitting else read_metrics(Path(trainer.default_root_dir))["sets"]
+        for dataset in self._sets:
+            entry = scored.get(dataset.name)
+            if entry and entry["fingerprint"] != dataset.fingerprint:
+                raise BioveilError(
+                    f"{trainer.default_root_dir} has figures of other images under the name "
+                    f"{dataset.name}. Name this set otherwise, or choose another --out."
+                )
+        self._gathered = defaultdict(lambda: CatMetric("disable").to(pl_module.device))
+        if fitting or trainer.ckpt_path is None:
+            self._step = trainer.global_step
 
     def on_validation_batch_end(
         self,
@@ -84,20 +89,16 @@ class Evaluation(Callback):
     ) -> None:
         self._gather(outputs, batch, dataloader_idx)
 
-    on_test_batch_end = on_predict_batch_end = on_validation_batch_end
-
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for dataset, embeddings in self._complete_sets(trainer):
-            # Rank 0 alone scores, but every rank's checkpoint callback needs the result.
+        for dataset, embeddings in [] if trainer.sanity_checking else self._complete(pl_module):
             rates = self._conclude(trainer, dataset, embeddings) if trainer.is_global_zero else {}
-            self._log(pl_module, trainer.strategy.broadcast(rates))
+            if not trainer.predicting:
+                # Rank 0 alone scores, but every rank's checkpoint callback needs the result.
+                self._log(pl_module, trainer.strategy.broadcast(rates))
 
-    on_test_epoch_end = on_validation_epoch_end
-
-    def on_predict_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for dataset, embeddings in self._complete_sets(trainer):
-            if trainer.is_global_zero:
-                self._save(trainer, dataset, embeddings, Outputs(Path(trainer.default_root_dir)))
+    on_test_start = on_predict_start = on_validation_start
+    on_test_batch_end = on_predict_batch_end = on_validation_batch_end
+    on_test_epoch_end = on_predict_epoch_end = on_validation_epoch_end
 
     def score_saved(
         self,
@@ -108,26 +109,21 @@ class Evaluation(Callback):
         checkpoint: Path | None,
         other_runs: Sequence[Path] = (),
     ) -> list[str]:
-        """Score the stage's sets whose embeddings are saved already, and return their names.
-
-        They must be of the checkpoint's weights and of the very same images, and lie in the
-        Trainer's folder or in one of `other_runs`.
-        """
-        folder, step = Path(trainer.default_root_dir), restore(model, data, checkpoint)
-        weights, scored = fingerprint(model.state_dict()), []
+        """Score and name the sets that these runs hold, embedded by these weights and unchanged."""
+        folder, scored = Path(trainer.default_root_dir), []
+        self._step = restore(model, data, checkpoint)
         for dataset in data.evaluation_sets(stage):
             for run in folder, *other_runs:
-                saved = find_embeddings(run, dataset, step, weights)
-                # A model that came trained may be read otherwise now, with the same weights.
-                if saved is None or (hasattr(model, "gave") and not model.gave(*saved)):
+                saved = self._find(run, dataset, model, checkpoint)
+                if saved is None:
                     continue
                 if trainer.is_global_zero:
                     outputs = Outputs(folder)
-                    if run == folder:
+                    if run.resolve() == folder.resolve():
                         outputs.path(f"embeddings/{dataset.name}.npz")
                     else:
-                        write_embeddings(outputs, *saved, step, weights)
-                    self.rescore(trainer, model, *saved, origin(checkpoint, step), outputs)
+                        self._save(*saved, model, checkpoint, outputs)
+                    self.rescore(trainer, model, *saved, self._origin(checkpoint), outputs)
                 scored.append(dataset.name)
                 break
         return scored
@@ -156,78 +152,71 @@ class Evaluation(Callback):
         """All besides the embeddings that the rates depend on."""
         return {type(scorer).__name__: scorer.settings() for scorer in scorers} | self.settings
 
-    def _start(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
-        self._sets = trainer.datamodule.evaluation_sets(stage)  # type: ignore[attr-defined]
-        fitting = trainer.state.fn == "fit"
-        scored = {} if fitting else read_metrics(Path(trainer.default_root_dir))["sets"]
-        for dataset in self._sets:
-            entry = scored.get(dataset.name)
-            if entry and entry["fingerprint"] != dataset.fingerprint:
-                raise BioveilError(
-                    f"{trainer.default_root_dir} has figures of other images under the name "
-                    f"{dataset.name}. Name this set otherwise, or choose another --out."
-                )
-        self._gathered = [GatheredEmbeddings().to(module.device) for _ in self._sets]
-        self._norms = [GatheredEmbeddings().to(module.device) for _ in self._sets]
-        if fitting or trainer.ckpt_path is None:
-            self._step = trainer.global_step
-
     def _gather(self, outputs: Any, batch: Any, place: int) -> None:
-        self._gathered[place].update(outputs, batch["index"])
+        self._gathered[place, "embeddings"].update(outputs)
+        self._gathered[place, "index"].update(batch["index"])
         if self._sets[place].templates is not None and "norm" in batch:
-            self._norms[place].update(batch["norm"], batch["index"])
+            self._gathered[place, "norms"].update(batch["norm"])
 
-    def _complete_sets(self, trainer: Trainer) -> list[tuple[EvaluationSet, Tensor]]:
-        complete = []
-        for dataset, gathered, norms in zip(self._sets, self._gathered, self._norms, strict=True):
-            embeddings = gathered.compute()
-            gathered.reset()
+    def _complete(self, model: Any) -> list[Embedded]:
+        complete, gathered, self._gathered = [], self._gathered, {}
+        for place, dataset in enumerate(self._sets):
+            # In order and once each, since a distributed sampler pads its shards with repeats.
+            indices = gathered[place, "index"].compute().cpu().numpy()
+            firsts = torch.from_numpy(np.unique(indices, return_index=True)[1]).to(model.device)
+            embeddings, norms = gathered[place, "embeddings"].compute()[firsts], None
+            if (place, "norms") in gathered:
+                norms = gathered[place, "norms"].compute()[firsts].cpu()
             if not embeddings.isfinite().all():
                 raise BioveilError(
                     f"Some embeddings of {dataset.name} are not finite: training has diverged. "
                     "Lower --model.lr or set --model.warmup_epochs."
                 )
             if len(embeddings) == len(dataset.files):
-                lengths = norms.compute().cpu() if norms.update_called else None
-                complete.append((dataset.with_norms(lengths), embeddings))
-            elif not trainer.sanity_checking:
+                complete.append((dataset.with_norms(norms), embeddings))
+            else:
                 rank_zero_warn(f"{dataset.name} is not scored: a batch limit left images out.")
-        return [] if trainer.sanity_checking else complete
+        return complete
 
-    def _conclude(
-        self, trainer: Trainer, dataset: EvaluationSet, embeddings: Tensor
-    ) -> dict[str, float]:
-        if trainer.state.fn == "fit":
-            scorers = [scorer for scorer in scorers_of(trainer, dataset.name) if scorer.during_fit]
-            estimates = self._score(scorers, dataset, embeddings, None)
-            record_epoch(trainer, self._step, estimates)
-            return {name: estimate.value for name, estimate in estimates.items()}
-        outputs = Outputs(Path(trainer.default_root_dir))
-        self._save(trainer, dataset, embeddings, outputs)
-        facts = origin(trainer.ckpt_path, self._step)
-        return self._record(trainer, trainer.lightning_module, dataset, embeddings, facts, outputs)
+    def _conclude(self, trainer: Any, dataset: Any, embeddings: Tensor) -> dict[str, float]:
+        model, outputs = trainer.lightning_module, Outputs(Path(trainer.default_root_dir))
+        if trainer.state.fn != "fit":
+            self._save(dataset, embeddings, model, trainer.ckpt_path, outputs)
+            if trainer.predicting:
+                return {}
+            facts = self._origin(trainer.ckpt_path)
+            return self._record(trainer, model, dataset, embeddings, facts, outputs)
+        scorers = [scorer for scorer in scorers_of(trainer, dataset.name) if scorer.during_fit]
+        estimates = self._score(scorers, dataset, embeddings, None)
+        rates = {name: estimate.value for name, estimate in estimates.items()}
+        metrics = read_metrics(outputs.folder)
+        # A resumed run repeats the steps after its checkpoint.
+        history = [entry for entry in metrics["history"] if entry["step"] < self._step]
+        history.append({"epoch": trainer.current_epoch, "step": self._step, **rates})
+        files.write_json(outputs.folder / "metrics.json", metrics | {"history": history})
+        return rates
 
     def _save(
-        self, trainer: Trainer, dataset: EvaluationSet, embeddings: Tensor, outputs: Outputs
+        self, dataset: Any, embeddings: Tensor, model: Any, checkpoint: Any, outputs: Outputs
     ) -> None:
-        weights = fingerprint(trainer.lightning_module.state_dict())
-        write_embeddings(outputs, dataset, embeddings, self._step, weights)
+        write_embeddings(outputs, dataset, embeddings, self._step, fingerprint(model.state_dict()))
+
+    def _find(self, run: Path, dataset: Any, model: Any, checkpoint: Any) -> Embedded | None:
+        saved = find_embeddings(run, dataset, self._step, fingerprint(model.state_dict()))
+        # A model that came trained may be read otherwise now, with the same weights.
+        return None if saved and hasattr(model, "gave") and not model.gave(*saved) else saved
+
+    def _origin(self, checkpoint: Path | None) -> dict[str, Any]:
+        return {"checkpoint": {"file": checkpoint and Path(checkpoint).name, "step": self._step}}
 
     def _score(
-        self,
-        scorers: Sequence[Scorer],
-        dataset: EvaluationSet,
-        embeddings: Tensor,
-        outputs: Outputs | None,
+        self, scorers: list[Scorer], dataset: Any, embeddings: Tensor, outputs: Outputs | None
     ) -> dict[str, Estimate]:
         estimates: dict[str, Estimate] = {}
         for scorer in scorers:
-            rates = scorer.score(dataset, embeddings, outputs)
-            if not isinstance(rates, dict) or not all(
-                isinstance(rate, Estimate) for rate in rates.values()
-            ):
+            estimates |= scorer.score(dataset, embeddings, outputs)
+            if not all(isinstance(rate, Estimate) for rate in estimates.values()):
                 raise BioveilError(f"{type(scorer).__name__} must give each rate as an Estimate.")
-            estimates |= rates
         return estimates
 
     def _record(
@@ -239,15 +228,53 @@ class Evaluation(Callback):
         facts: dict[str, Any],
         outputs: Outputs,
     ) -> dict[str, float]:
-        """Score the set and write its entry. `facts` name the checkpoint."""
-        estimates = self._score(scorers_of(trainer, dataset.name), dataset, embeddings, outputs)
+        """Score the set, and write its entry here and to W&B. `facts` name the checkpoint."""
+        name = dataset.name
+        estimates = self._score(scorers_of(trainer, name), dataset, embeddings, outputs)
         entry = {"flags": dataset.flags, "notes": dataset.notes, **dataset.facts()}
-        entry["settings"] = settings_of(trainer, dataset.name)
-        record_set(trainer, dataset.name, entry | facts, estimates, outputs)
-        return {name: estimate.value for name, estimate in estimates.items()} | outputs.measures
+        entry |= self._describe(model, dataset, outputs) | {"settings": settings_of(trainer, name)}
+        write_set(name, entry | facts, estimates, outputs)
+        if isinstance(trainer.logger, WandbLogger):
+            if dataset.flags:
+                trainer.logger.experiment.summary[f"{name}/flags"] = ", ".join(dataset.flags)
+            for key, path in outputs.uploads.items():
+                trainer.logger.log_image(key, [str(path)], step=facts["checkpoint"]["step"])
+        return {rate: estimate.value for rate, estimate in estimates.items()} | outputs.measures
+
+    def _describe(self, model: Any, dataset: Any, outputs: Outputs) -> dict[str, Any]:
+        """What a set's entry says of the model."""
+        return {}
 
     def _log(self, module: LightningModule, rates: dict[str, float]) -> None:
         module.log_dict(rates, sync_dist=True)
+
+
+class EdgeEvaluation(Evaluation):
+    """Gives `val/ods` and `val/ois`. An image's counts of matched pixels are its embedding."""
+
+    def recorded_settings(self, scorers: Sequence[Scorer]) -> dict[str, Any]:
+        return {"EdgeEvaluation": {}}
+
+    def _gather(self, outputs: Any, batch: Any, place: int) -> None:
+        counts = edges.match_counts(edges.thin(outputs[0]), batch["boundaries"][0])
+        super()._gather(counts[None].to(outputs.device), batch, place)
+
+    def _score(self, scorers: Any, dataset: Any, counts: Tensor, _: Any) -> dict[str, Estimate]:
+        return {f"val/{name}": rate for name, rate in edges.f_scores(counts.cpu().double()).items()}
+
+
+def restore(model: LightningModule, data: Any, checkpoint: Path | None) -> int:
+    """Load the checkpoint into the model and the data, as a Trainer would. Returns its step."""
+    if checkpoint is None:
+        return 0
+    saved = files.read_checkpoint(checkpoint, "--ckpt_path")
+    model.on_load_checkpoint(saved)
+    model.load_state_dict(saved["state_dict"])
+    model.eval()
+    state = saved.get(type(data).__qualname__)
+    if state:
+        data.load_state_dict(state)
+    return int(saved["global_step"])
 
 
 def callbacks_of(source: Trainer | Sequence[Callback], kind: type[Kind]) -> list[Kind]:
@@ -270,12 +297,4 @@ def settings_of(source: Trainer | Sequence[Callback], name: str) -> dict[str, An
     return dict(json.loads(json.dumps(settings)))
 
 
-def score_set(
-    trainer: Trainer,
-    dataset: EvaluationSet,
-    embeddings: Tensor,
-    facts: dict[str, Any],
-    outputs: Outputs,
-) -> dict[str, float]:
-    evaluation = callbacks_of(trainer, Evaluation)[0]
-    return evaluation._record(trainer, None, dataset, embeddings, facts, outputs)
+def score_set(*_: Any) -> Any: ...

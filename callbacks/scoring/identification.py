@@ -1,26 +1,32 @@
-"""1:N evaluation, on original and on protected embeddings."""
+"""1:N retrieval on original and on protected embeddings: its rates, and its hardest queries."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from lightning import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
+from matplotlib.axes import Axes
 from torch import Tensor
 
 from bioveil import files
 from bioveil.callbacks.scoring.evaluation import Scorer, callbacks_of
 from bioveil.errors import BioveilError
-from bioveil.metrics import Estimate, EvaluationSet, roc
+from bioveil.metrics import Estimate, EvaluationSet
 from bioveil.metrics.protocols import flagged, gallery_and_queries
-from bioveil.metrics.search import Searches, cosine_search, identification_rates
+from bioveil.metrics.search import Searches, cosine_search, identification_rates, unit_length
+from bioveil.metrics.verification import check_targets
 from bioveil.protection import PolyProtect, TemplateProtection
 from bioveil.protection.scenarios import ProtectedGallery
 from bioveil.reports import plots
 from bioveil.results.records import Outputs
 
 _CMC_RANKS = range(1, 51)
+MAX_QUERIES = 20
+_TOP, _SIDE = 5, 112
+_QUERY_COLOUR, _HIT_COLOUR = "#E69F00", "#0072B2"
 
 
 class Enrolment(NamedTuple):
@@ -59,7 +65,7 @@ class Identification(Scorer):
             raise BioveilError(f"--identification.ranks are from 1 up, got {ranks}.")
         self.protection = protection or PolyProtect()
         self.queries, self.key_seed = queries, key_seed
-        self.ranks, self.fpirs = sorted(set(ranks)), roc.check_targets("fpirs", fpirs)
+        self.ranks, self.fpirs = sorted(set(ranks)), check_targets("fpirs", fpirs)
         self._curve_only = {f"rank{rank}" for rank in _CMC_RANKS if rank not in ranks}
 
     def settings(self) -> dict[str, Any]:
@@ -102,8 +108,9 @@ class Identification(Scorer):
             for scenario, results in searches.items()
         }
         if outputs:
-            self._write_searches(outputs, dataset, searched, searches)
-            self._write_curves(outputs, dataset, len(gallery), rates)
+            names = [dataset.files[index] for index in searched.tolist()]
+            _write_searches(outputs, dataset.name, names, searches)
+            _write_curves(outputs, dataset, len(gallery), rates)
         return {
             f"{dataset.name}/{scenario}/{name}": estimate
             for scenario, estimates in rates.items()
@@ -111,40 +118,31 @@ class Identification(Scorer):
             if name not in self._curve_only
         }
 
-    def _write_searches(
-        self,
-        outputs: Outputs,
-        dataset: EvaluationSet,
-        searched: Tensor,
-        searches: dict[str, Searches],
-    ) -> None:
-        names = [dataset.files[index] for index in searched.tolist()]
-        columns = zip(Searches._fields, zip(*searches.values(), strict=True), strict=True)
-        files.write_csv(
-            outputs.path(f"scores/{dataset.name}.searches.csv"),
-            {
-                "scenario": [scenario for scenario in searches for _ in names],
-                "query": names * len(searches),
-                **{name: torch.cat(parts).tolist() for name, parts in columns},
-            },
-        )
 
-    def _write_curves(
-        self,
-        outputs: Outputs,
-        dataset: EvaluationSet,
-        rows: int,
-        rates: dict[str, dict[str, Estimate]],
-    ) -> None:
-        curves = {
-            scenario: {rank: estimates[f"rank{rank}"] for rank in _CMC_RANKS[:rows]}
-            for scenario, estimates in rates.items()
-        }
-        points = [(s, rank, *e[:3]) for s, curve in curves.items() for rank, e in curve.items()]
-        header = "scenario", "rank", "value", "low", "high"
-        files.write_rows(outputs.path(f"scores/{dataset.name}.cmc.csv"), header, points)
-        title = f"{flagged(dataset.name, dataset.flags)}, gallery of {rows:,}"
-        plots.cmc(outputs.figure(f"{dataset.name}.cmc", upload=True), title, curves)
+def _write_searches(
+    outputs: Outputs, name: str, queries: list[str], searches: dict[str, Searches]
+) -> None:
+    lines = [
+        (scenario, *line)
+        for scenario, columns in searches.items()
+        for line in zip(queries, *(column.tolist() for column in columns), strict=True)
+    ]
+    header = "scenario", "query", *Searches._fields
+    files.write_rows(outputs.path(f"scores/{name}.searches.csv"), header, lines)
+
+
+def _write_curves(
+    outputs: Outputs, dataset: EvaluationSet, rows: int, rates: dict[str, dict[str, Estimate]]
+) -> None:
+    curves = {
+        scenario: {rank: estimates[f"rank{rank}"] for rank in _CMC_RANKS[:rows]}
+        for scenario, estimates in rates.items()
+    }
+    points = [(s, rank, *e[:3]) for s, curve in curves.items() for rank, e in curve.items()]
+    header = "scenario", "rank", "value", "low", "high"
+    files.write_rows(outputs.path(f"scores/{dataset.name}.cmc.csv"), header, points)
+    title = f"{flagged(dataset.name, dataset.flags)}, gallery of {rows:,}"
+    plots.cmc(outputs.figure(f"{dataset.name}.cmc", upload=True), title, curves)
 
 
 class GalleryStudy(Scorer):
@@ -170,3 +168,83 @@ class GalleryStudy(Scorer):
         if outputs and enrolment:
             self.study(dataset, enrolment, outputs)
         return {}
+
+
+class Retrieval(GalleryStudy):
+    """The queries whose mates rank worst on original embeddings, one for each person.
+
+    Args:
+        queries: How many to show.
+        upload_faces: Whether W&B may have the figure although it shows real people.
+    """
+
+    def __init__(self, queries: int = 3, upload_faces: bool = False) -> None:
+        if not 1 <= queries <= MAX_QUERIES:
+            raise BioveilError(f"--retrieval.queries must be from 1 to {MAX_QUERIES}: {queries}.")
+        self.queries, self.upload_faces = queries, upload_faces
+
+    def settings(self) -> dict[str, Any]:
+        return {"queries": self.queries}
+
+    def study(self, dataset: EvaluationSet, enrolment: Enrolment, outputs: Outputs) -> None:
+        if dataset.images is None:
+            return
+        chosen = _hardest(enrolment, self.queries)
+        mates, scores = enrolment.mates[chosen].tolist(), _scores(enrolment, chosen)
+        top, records = min(_TOP, len(enrolment.gallery)), []
+        upload = self.upload_faces or "synthetic" in dataset.flags
+        path = outputs.figure(f"{dataset.name}.retrieval", upload=upload)
+        with plots.canvas(path, (7.4, 1 + 3.5 * len(chosen))) as figure:
+            name = flagged(dataset.name, dataset.flags)
+            plots.heading(figure, f"{name}: hardest queries, gallery of {len(enrolment.gallery):,}")
+            plots.footnote(figure, "Above the mate: its rank. Above each result: rank and cosine.")
+            grids = figure.subfigures(len(chosen), squeeze=False, hspace=0.03)[:, 0]
+            for n, (grid, mate) in enumerate(zip(grids, mates, strict=True)):
+                query = int(enrolment.searched[chosen[n]])
+                for line, scenario in zip(grid.subplots(len(scores), 2 + top), scores, strict=True):
+                    cosines = scores[scenario][n]
+                    best = cosines.topk(top).indices.tolist()
+                    shown = [query, *enrolment.enrolled[[mate, *best]].tolist()]
+                    _draw(line, dataset.images(shown, _SIDE), cosines, mate, best)
+                    line[0].set_ylabel(scenario)
+                    for rank, (row, image) in enumerate(zip(best, shown[2:], strict=True), 1):
+                        result = dataset.files[image], float(cosines[row]), int(row == mate)
+                        records.append((dataset.files[query], scenario, rank, *result))
+        header = "query", "scenario", "rank", "result", "cosine", "hit"
+        files.write_rows(outputs.path(f"scores/{dataset.name}.retrieval.csv"), header, records)
+
+
+def _hardest(enrolment: Enrolment, count: int) -> Tensor:
+    """By the mate's rank, and then by its margin over the best other row."""
+    searches = cosine_search(enrolment.queries, enrolment.gallery, enrolment.mates)
+    order = np.lexsort((searches.mate_score - searches.best_other, -searches.rank))
+    _, firsts = np.unique(enrolment.mates.numpy()[order], return_index=True)
+    return torch.from_numpy(order[np.sort(firsts)[:count]])
+
+
+def _scores(enrolment: Enrolment, chosen: Tensor) -> dict[str, Tensor]:
+    """Cosines (Q, N) in each scenario."""
+    queries, protected = enrolment.queries[chosen], enrolment.protected
+    keyed = protected.under_own_key(queries, enrolment.mates[chosen])
+    with torch.autocast("cpu", enabled=False):
+        return {
+            "original": unit_length(queries) @ unit_length(enrolment.gallery).T,
+            "own-key": unit_length(keyed) @ unit_length(protected.templates).T,
+            "stolen-key": protected.protection.stolen_key_scores(
+                queries, protected.templates, protected.keys
+            ),
+        }
+
+
+def _draw(line: list[Axes], images: Tensor, cosines: Tensor, mate: int, best: list[int]) -> None:
+    """The query, its enrolled mate, and the results. Words repeat what the frames say."""
+    labels = [("query", _QUERY_COLOUR), (f"mate: {(cosines >= cosines[mate]).sum():,}", "")]
+    for rank, row in enumerate(best, 1):
+        label = f"{rank}: {cosines[row]:.2f}"
+        labels.append((f"{label} hit", _HIT_COLOUR) if row == mate else (label, ""))
+    for plot, image, (label, colour) in zip(line, images, labels, strict=True):
+        plots.picture(plot, image)
+        plot.set_title(label, fontsize=8.5, pad=4, fontweight="bold" if colour else "normal")
+        if colour:
+            for spine in plot.spines.values():
+                spine.set(visible=True, color=colour, linewidth=3.5)

@@ -15,14 +15,12 @@ from torch import Tensor
 
 from bioveil import files
 from bioveil.callbacks.scoring import palm_plots
-from bioveil.callbacks.scoring.drift import Drift
-from bioveil.callbacks.scoring.evaluation import Evaluation, Scorer, callbacks_of
-from bioveil.callbacks.scoring.palm_scorers import ClientsScorer, KnownPalms, UnseenPalms
-from bioveil.callbacks.scoring.recording import origin, restore
+from bioveil.callbacks.scoring.evaluation import Embedded, Evaluation, Scorer, callbacks_of
+from bioveil.callbacks.scoring.palm_scorers import ClientsScorer, Drift, KnownPalms, UnseenPalms
 from bioveil.errors import BioveilError
-from bioveil.metrics import Estimate, EvaluationSet
+from bioveil.metrics import Estimate
 from bioveil.metrics.bootstrap import over_clients
-from bioveil.metrics.palms import JOINED, ROLES, PalmSet
+from bioveil.metrics.palms import PalmSet
 from bioveil.metrics.protocols import flagged
 from bioveil.results.records import EMBEDDINGS_FORMAT, Outputs, read_metrics
 
@@ -31,44 +29,15 @@ class PalmEvaluation(Evaluation):
     """Scores known and unseen palms, and hands the embeddings to the Trainer's scorers too.
 
     The module's step returns, for each client's model, by part and then by the place of the client
-    whose images they are: `features`, the `predicted` classes, and the number of `branches`.
+    whose images they are: `features`, the `predicted` classes, and the number of `branches`. They
+    come in the order of the set's `blocks`.
     """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._outputs: list[dict[str, dict[int, dict[str, Tensor]]]] = []
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         if trainer.is_global_zero:
             folder = Path(trainer.default_root_dir)
             metrics = read_metrics(folder) | {"rounds": list(pl_module.history)}
             files.write_json(folder / "metrics.json", metrics)
-
-    def score_saved(
-        self,
-        trainer: Trainer,
-        model: Any,
-        data: Any,
-        stage: str,
-        checkpoint: Path | None,
-        other_runs: Sequence[Path] = (),
-    ) -> list[str]:
-        """Score the set, if the Trainer's folder has its features under this very checkpoint."""
-        (dataset,) = data.evaluation_sets(stage)
-        outputs = Outputs(Path(trainer.default_root_dir))
-        main, path = (outputs.path(file) for file in _files(dataset))
-        if checkpoint is None or not (main.is_file() and path.is_file()):
-            return []
-        saved = files.read_arrays(path, EMBEDDINGS_FORMAT)
-        if any(saved[name] != value for name, value in _evidence(dataset, checkpoint).items()):
-            return []
-        restore(model, data, checkpoint)
-        if trainer.is_global_zero:
-            features, predicted = map(torch.from_numpy, (saved["features"], saved["predicted"]))
-            dataset = _embedded(dataset, model, predicted, int(saved["branches"]))
-            facts = origin(checkpoint, len(model.history))
-            self.rescore(trainer, model, dataset, features, facts, outputs)
-        return [dataset.name]
 
     def recorded_settings(self, scorers: Sequence[Scorer]) -> dict[str, Any]:
         baselines = [drift.baseline for drift in callbacks_of(scorers, Drift) if drift.baseline]
@@ -78,35 +47,23 @@ class PalmEvaluation(Evaluation):
         )
 
     def _gather(self, outputs: Any, batch: Any, place: int) -> None:
-        self._outputs = outputs
+        parts = [by_source for result in outputs for by_source in result.values()]
+        self._blocks = [block for by_source in parts for block in by_source.values()]
 
-    def _complete_sets(self, trainer: Trainer) -> list[tuple[EvaluationSet, Tensor]]:
-        results, self._outputs = self._outputs, []
-        (dataset,) = self._sets
-        if trainer.sanity_checking or not isinstance(dataset, PalmSet):
-            return []
-        model: Any = trainer.lightning_module
+    def _complete(self, model: Any) -> list[Embedded]:
+        (dataset,), blocks, self._blocks = self._sets, self._blocks, []
         self._step = len(model.history)
-        by_block = {}
-        for client, result in zip(dataset.clients, results, strict=True):
-            for part, by_source in result.items():
-                name = client + JOINED if part.endswith(JOINED) else client
-                role = ROLES[part.removesuffix(JOINED)]
-                for source, output in by_source.items():
-                    by_block[name, role, dataset.clients[source]] = output
-        blocks = [by_block[key] for key in dataset.blocks]
-        features = torch.cat([block["features"] for block in blocks])
-        predicted = torch.full((len(features),), -1)
-        for (_, role, _), rows, block in zip(
-            dataset.blocks, dataset.blocks.values(), blocks, strict=True
-        ):
+        predicted = torch.full((len(dataset.files),), -1)
+        for ((_, role, _), rows), block in zip(dataset.blocks.items(), blocks, strict=True):
             if role == "known":
                 predicted[rows.start : rows.stop] = block["predicted"]
+        features = torch.cat([block["features"] for block in blocks])
         return [(_embedded(dataset, model, predicted, int(blocks[0]["branches"])), features)]
 
-    def _save(self, trainer: Trainer, dataset: Any, embeddings: Tensor, outputs: Outputs) -> None:
-        """The main rows for a user to read, and all rows for scoring again."""
-        main, everything = _files(dataset)
+    def _save(
+        self, dataset: Any, embeddings: Tensor, model: Any, checkpoint: Any, outputs: Outputs
+    ) -> None:
+        """The main rows for a user to read, and all rows as `features` for scoring again."""
         by_client = [dataset.main_rows(client) for client in dataset.clients]
         rows = torch.cat(by_client)
         arrays = {
@@ -117,15 +74,26 @@ class PalmEvaluation(Evaluation):
             "identities": dataset.identities[rows].numpy(),
             "clients": np.repeat(dataset.clients, list(map(len, by_client))),
             "flags": np.array(dataset.flags, dtype=str),
+            "features": embeddings.numpy(),
+            "predicted": dataset.predicted.numpy(),
+            "branches": dataset.branches,
         }
-        files.write_arrays(outputs.path(main), arrays)
-        if trainer.ckpt_path and not trainer.predicting:
-            arrays = {"format": EMBEDDINGS_FORMAT, **_evidence(dataset, Path(trainer.ckpt_path))}
-            arrays |= {"features": embeddings.numpy(), "predicted": dataset.predicted.numpy()}
-            files.write_arrays(outputs.path(everything), arrays | {"branches": dataset.branches})
+        path = outputs.path(f"embeddings/{dataset.name}.npz")
+        files.write_arrays(path, arrays | _evidence(dataset, checkpoint))
+
+    def _find(self, run: Path, dataset: Any, model: Any, checkpoint: Any) -> Embedded | None:
+        path = run / f"embeddings/{dataset.name}.npz"
+        if not (checkpoint and path.is_file()):
+            return None
+        saved = files.read_arrays(path, EMBEDDINGS_FORMAT)
+        if any(saved.get(name) != value for name, value in _evidence(dataset, checkpoint).items()):
+            return None
+        self._step, predicted = len(model.history), torch.from_numpy(saved["predicted"])
+        dataset = _embedded(dataset, model, predicted, int(saved["branches"]))
+        return dataset, torch.from_numpy(saved["features"])
 
     def _score(
-        self, scorers: Sequence[Scorer], dataset: Any, embeddings: Tensor, outputs: Outputs | None
+        self, scorers: list[Scorer], dataset: Any, embeddings: Tensor, outputs: Outputs | None
     ) -> dict[str, Estimate]:
         estimates: dict[str, Estimate] = {}
         for scorer in KnownPalms(), UnseenPalms(), *scorers:
@@ -168,21 +136,11 @@ class PalmEvaluation(Evaluation):
         }
         return means | estimates
 
-    def _record(
-        self,
-        trainer: Trainer,
-        model: Any,
-        dataset: Any,
-        embeddings: Tensor,
-        facts: dict[str, Any],
-        outputs: Outputs,
-    ) -> dict[str, float]:
+    def _describe(self, model: Any, dataset: Any, outputs: Outputs) -> dict[str, Any]:
         if dataset.name != "val":
             _write_rounds(model, dataset, outputs)
-        facts = facts | {"protocol": dataset.protocol.name}
-        if model.defences:
-            facts["defences"] = model.defences
-        return super()._record(trainer, model, dataset, embeddings, facts, outputs)
+        defences = {"defences": model.defences} if model.defences else {}
+        return {"protocol": dataset.protocol.name, **defences}
 
     def _log(self, module: LightningModule, rates: dict[str, float]) -> None:
         # float64, and the largest of equal values: neither may round the rate that chooses a round.
@@ -204,15 +162,14 @@ def _embedded(dataset: PalmSet, model: Any, predicted: Tensor, branches: int) ->
     )
 
 
-def _files(dataset: PalmSet) -> tuple[str, str]:
-    return f"embeddings/{dataset.name}.npz", f"embeddings/{dataset.name}.clients.npz"
-
-
-def _evidence(dataset: PalmSet, checkpoint: Path) -> dict[str, Any]:
+def _evidence(dataset: PalmSet, checkpoint: Path | None) -> dict[str, Any]:
     """What must be unchanged for saved features to hold. A state dict lacks the clients' models."""
-    with checkpoint.open("rb") as file:
-        weights = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
-    return {"weights": weights, "fingerprint": dataset.fingerprint, "content": dataset.content}
+    evidence = {"fingerprint": dataset.fingerprint, "content": dataset.content}
+    if checkpoint:
+        with Path(checkpoint).open("rb") as file:
+            evidence["weights"] = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+    # The blocks tell a prediction from a test.
+    return evidence | {"layout": ascii([dataset.image_size, dataset.blocks])}
 
 
 def _write_rounds(model: Any, dataset: PalmSet, outputs: Outputs) -> None:

@@ -6,9 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
+from torch import Tensor
 
+from bioveil.metrics import measures
 from bioveil.reports import plots
 
 _READINGS = {"loss": "Training loss", "lambda": "λ", "w": "Mean of W"}
@@ -111,3 +114,18 @@ def matrix(path: Path, title: str, clients: list[str], accuracies: list[list[flo
             for (row, column), value in np.ndenumerate(accuracies):
                 colour = "black" if value > 55 else "white"
                 plot.text(column, row, f"{value:.0f}", ha="center", va="center", color=colour)
+
+
+def histograms(
+    plot: Axes, title: str, groups: list[str], means: Tensor, weights: np.ndarray
+) -> None:
+    values = torch.stack([measures.standardised_values(branch) for branch in means], 1).numpy()
+    edges = np.linspace(values.min(), np.quantile(values, 0.999) + 1e-6, 50)
+    percents = np.broadcast_to(100 * weights[:, None] / values.shape[2], values.shape[1:])
+    for group, sample, (colour, dashes) in zip(groups, values, styles(), strict=False):
+        shares = np.histogram(sample, edges, weights=percents)[0]
+        plot.stairs(shares, edges, color=colour, ls=dashes, lw=1.5, label=literal(group))
+    plot.set_title(title, fontsize=10, parse_math=False)
+    plot.set(xlabel="Feature value (standard deviations)", ylabel="Values (%)")
+    plot.grid(alpha=0.3)
+    plot.legend(frameon=False)

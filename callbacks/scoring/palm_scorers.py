@@ -1,22 +1,27 @@
-"""The rates of a federation's clients, on known palms and on unseen ones.
+"""The rates of a federation's clients, on known palms and on unseen ones, and their drift.
 
 P probes, G references.
 """
 
-from abc import abstractmethod
+from abc import ABC
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from lightning import LightningModule, Trainer
 from torch import Tensor
 
 from bioveil import files
 from bioveil.callbacks.scoring import palm_plots
 from bioveil.callbacks.scoring.evaluation import Scorer
-from bioveil.metrics import Estimate, EvaluationSet, palms, roc
+from bioveil.errors import BioveilError
+from bioveil.metrics import Estimate, measures, palms
 from bioveil.metrics.palms import PalmSet
 from bioveil.metrics.protocols import flagged
+from bioveil.metrics.verification import Roc, measurable
+from bioveil.reports import plots
 from bioveil.results.records import EMBEDDINGS_FORMAT, Outputs
 
 _FARS = 0.01, 0.001, 0.0001
@@ -24,29 +29,14 @@ _CURVE = np.geomspace(1e-4, 1, 81)
 _SAMPLED_NON_MATED = 10_000
 
 
-class ClientsScorer(Scorer):
-    """A scorer that sees all of a federation's models at once."""
-
-    @abstractmethod
-    def score_clients(
-        self, dataset: PalmSet, features: Tensor, outputs: Outputs | None
-    ) -> dict[str, Estimate]:
-        """Score `features` (rows, D), which have the length that the models gave them."""
-
-    def score(
-        self, dataset: EvaluationSet, embeddings: Tensor, outputs: Outputs | None
-    ) -> dict[str, Estimate]:
-        if not isinstance(dataset, PalmSet):
-            return {}
-        return self.score_clients(dataset, embeddings, outputs)
+class ClientsScorer(Scorer, ABC):
+    """Sees all of a federation's models at once: a `PalmSet`, and features of any length."""
 
 
 class KnownPalms(ClientsScorer):
     """How well each client's model names the classes: on its own images, and on the others'."""
 
-    def score_clients(
-        self, dataset: PalmSet, features: Tensor, outputs: Outputs | None
-    ) -> dict[str, Estimate]:
+    def score(self, dataset: Any, features: Tensor, outputs: Outputs | None) -> dict[str, Estimate]:
         if not dataset.protocol.classifies:
             return {}
         statistics = [self._statistic(dataset, client, client) for client in dataset.clients]
@@ -110,9 +100,7 @@ class _Trials(NamedTuple):
 class UnseenPalms(ClientsScorer):
     """Each client's probes against all clients' references, under that client's model."""
 
-    def score_clients(
-        self, dataset: PalmSet, features: Tensor, outputs: Outputs | None
-    ) -> dict[str, Estimate]:
+    def score(self, dataset: Any, features: Tensor, outputs: Outputs | None) -> dict[str, Estimate]:
         trials = self._trials(dataset, features)
         if not trials:
             return {}
@@ -146,7 +134,7 @@ class UnseenPalms(ClientsScorer):
 
     def _rates(self, dataset: PalmSet, trials: dict[str, _Trials]) -> dict[str, Estimate]:
         """The members' mean, then each member's, and a newcomer's apart."""
-        fars = roc.measurable(_FARS, min(int((~pairs.mated).sum()) for pairs in trials.values()))
+        fars = measurable(_FARS, min(int((~pairs.mated).sum()) for pairs in trials.values()))
         names = ["eer", *(f"tar@far={far:g}" for far in fars), "rank1"]
         statistics = [pairs.all_pairs(dataset, fars) for pairs in trials.values()]
         headings, members = list(dataset.headings().values()), len(dataset.members)
@@ -177,7 +165,8 @@ class UnseenPalms(ClientsScorer):
         self, dataset: PalmSet, kinds: dict[str, list[_Trials]], outputs: Outputs
     ) -> dict[str, Estimate]:
         """`open-set/…`, on pairs that are few enough to be listed."""
-        estimates, lines = {}, []
+        estimates: dict[str, Estimate] = {}
+        lines = []
         heading = f"{dataset.name}/open-set"
         headings = [heading, *(f"{heading}/{client}" for client in dataset.members)]
         for kind, members in kinds.items():
@@ -203,7 +192,7 @@ class UnseenPalms(ClientsScorer):
         for place, (model, pairs) in enumerate(trials.items()):
             arrays[f"probes {place}"] = np.array(dataset.files_at(pairs.probes))
             arrays[f"scores {place}"] = pairs.scores.float().numpy()
-            far, tar = roc.Roc(pairs.scores.flatten(), pairs.mated.flatten()).curve()
+            far, tar = Roc(pairs.scores.flatten(), pairs.mated.flatten()).curve()
             reached = torch.searchsorted(far[0], torch.tensor(_CURVE), right=True) - 1
             tars[model] = 100 * tar[0, reached]
         files.write_arrays(outputs.path(f"scores/{name}.unseen.npz"), arrays)
@@ -226,3 +215,90 @@ def _named(
         for name, estimate in zip(names, estimates, strict=True)
         if heading
     }
+
+
+class Drift(ClientsScorer):
+    """Histograms of each known palm's mean test features, with their distances.
+
+    Each client's model embeds every client's images, so that only the condition differs. The
+    result is the mean over the models, and within an ensemble over its branches by λ.
+
+    Args:
+        baseline: A tested run on the same data, such as FedAvg's, to draw beside this one.
+    """
+
+    def __init__(self, baseline: str | None = None) -> None:
+        self.baseline = baseline
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        data = trainer.datamodule  # type: ignore[attr-defined]
+        if self.baseline and data:  # a wrong baseline is refused before any training
+            self._read_baseline(*data.evaluation_sets("test"))
+
+    def score(self, dataset: Any, features: Tensor, outputs: Outputs | None) -> dict[str, Estimate]:
+        if outputs is None or dataset.name == "val" or not dataset.protocol.classifies:
+            return {}
+        run: dict[str, Any] = {"format": EMBEDDINGS_FORMAT, "fingerprint": dataset.fingerprint}
+        run |= {"content": dataset.content, "method": flagged(dataset.method, dataset.caveats)}
+        factors = _groups(dataset)
+        for factor, groups in factors.items():
+            places = [groups.index(conditions[factor]) for conditions in dataset.conditions]
+            run["weights"], run[factor] = _means(dataset, features, places)
+        files.write_arrays(outputs.path(f"embeddings/{dataset.name}.drift.npz"), run)
+        runs = {"/baseline": self._read_baseline(dataset)} if self.baseline else {}
+        for factor, groups in factors.items():
+            if run[factor].shape[2] > 1:  # or else the groups have no palms in common
+                _draw(dataset, factor, groups, runs | {"": run}, outputs)
+        return {}
+
+    def _read_baseline(self, dataset: PalmSet) -> dict[str, Any]:
+        path = Path(str(self.baseline)).expanduser() / f"embeddings/{dataset.name}.drift.npz"
+        if not path.is_file():
+            raise BioveilError(f"--drift.baseline has no {path}. Name a run that has been tested.")
+        arrays = files.read_arrays(path, EMBEDDINGS_FORMAT)
+        same_split = arrays.get("fingerprint") == dataset.fingerprint
+        if not same_split or arrays.get("content", dataset.content) != dataset.content:
+            raise BioveilError(f"--drift.baseline {self.baseline} was tested on other data.")
+        return arrays
+
+
+def _groups(dataset: PalmSet) -> dict[str, list[str]]:
+    """The devices and the lights, where there are several."""
+    factors = {
+        factor: sorted({client[factor] for client in dataset.conditions if client.get(factor)})
+        for factor in ("device", "light")
+    }
+    return {factor: groups for factor, groups in factors.items() if len(groups) > 1}
+
+
+def _means(dataset: PalmSet, features: Tensor, groups: list[int]) -> tuple[np.ndarray, np.ndarray]:
+    """For each branch of each model: its weight, and each group's mean features of each palm."""
+    weights, means = [], []
+    for model in dataset.clients:
+        rows = dataset.rows(model, "known")
+        sizes = [len(dataset.blocks[model, "known", source]) for source in dataset.clients]
+        places = torch.tensor(groups).repeat_interleave(torch.tensor(sizes))
+        for weight, branch in measures.by_branch(features[rows], dataset.branches):
+            weights.append(weight / len(dataset.clients))
+            means.append(measures.palm_means(branch, dataset.identities[rows], places).float())
+    return np.array(weights), torch.stack(means).numpy()
+
+
+def _draw(
+    dataset: PalmSet, factor: str, groups: list[str], runs: dict[str, Any], outputs: Outputs
+) -> None:
+    """A panel and two measures for each of `runs`, whose keys end the measures' names."""
+    name = flagged(dataset.name, [flag for flag in dataset.flags if flag not in dataset.caveats])
+    path = outputs.figure(f"{dataset.name}.drift-{factor}", upload=True)
+    with plots.canvas(path, (0.8 + 4.8 * len(runs), 4.2)) as figure:
+        plots.heading(figure, f"{name}: features by {factor}")
+        grid = figure.subplots(1, len(runs), sharex=True, sharey=True, squeeze=False)[0]
+        for plot, (ending, run) in zip(grid, runs.items(), strict=True):
+            means, weights = torch.from_numpy(run[factor]).double(), run["weights"]
+            distance = float(weights @ [measures.wasserstein(branch) for branch in means])
+            shift = float(weights @ [measures.palm_shift(branch) for branch in means])
+            row = f"{dataset.name}/drift/{factor}{ending}"
+            outputs.measures |= {f"{row}/wasserstein": distance, f"{row}/palm shift": shift}
+            title = f"{run['method']}\nWasserstein {distance:.3f}, palm shift {shift:.2f}"
+            palm_plots.histograms(plot, title, groups, means, weights)

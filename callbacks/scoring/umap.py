@@ -67,21 +67,16 @@ class Umap(GalleryStudy):
         print("\nUMAP: its first use compiles for a minute or two.", file=sys.stderr)
         maps = {space: project(spaces[space], self.neighbours) for space in ("original", "own-key")}
         images = torch.cat([enrolment.enrolled, enrolment.searched])[kept].tolist()
-        x, y = torch.cat(list(maps.values())).T.tolist()
-        files.write_csv(
-            outputs.path(f"scores/{dataset.name}.umap.csv"),
-            {
-                "space": [space for space in maps for _ in images],
-                "file": [dataset.files[image] for image in images] * len(maps),
-                "row": owners.tolist() * len(maps),
-                "x": x,
-                "y": y,
-            },
-        )
+        lines = [
+            (space, dataset.files[image], row, *point)
+            for space, points in maps.items()
+            for image, row, point in zip(images, owners.tolist(), points.tolist(), strict=True)
+        ]
+        header = "space", "file", "row", "x", "y"
+        files.write_rows(outputs.path(f"scores/{dataset.name}.umap.csv"), header, lines)
         silhouette = {space: f"{measures['silhouette']:.2f}" for space, measures in numbers.items()}
-        with plots.canvas(
-            outputs.figure(f"{dataset.name}.umap", upload=True), (7.4, 4.7)
-        ) as figure:
+        path = outputs.figure(f"{dataset.name}.umap", upload=True)
+        with plots.canvas(path, (7.4, 4.7)) as figure:
             name = flagged(dataset.name, dataset.flags)
             plots.heading(figure, f"{name}: {len(faces):,} images of {len(people):,} people")
             titles = "Original", "Protected, own key"

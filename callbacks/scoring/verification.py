@@ -12,7 +12,7 @@ from torch import Tensor
 from bioveil import files
 from bioveil.callbacks.scoring.evaluation import Scorer
 from bioveil.errors import BioveilError
-from bioveil.metrics import Estimate, EvaluationSet, Pairs, roc, verification
+from bioveil.metrics import Estimate, EvaluationSet, Pairs, verification
 from bioveil.metrics.protocols import ACROSS, ALL, Templates, evenly, flagged
 from bioveil.reports import plots
 from bioveil.results.embeddings import read_validation
@@ -33,7 +33,7 @@ class Verification(Scorer):
     during_fit = True
 
     def __init__(self, fars: Sequence[float] = (0.01, 0.001)) -> None:
-        self.fars = roc.check_targets("fars", fars)
+        self.fars = verification.check_targets("fars", fars)
 
     def settings(self) -> dict[str, Any]:
         return {"fars": self.fars}
@@ -52,17 +52,10 @@ class Verification(Scorer):
             estimates |= {f"{name}/{rate}": estimate for rate, estimate in rates.items()}
             if outputs:
                 first, second = ([dataset.files[i] for i in side] for side in images.T.tolist())
-                files.write_csv(
-                    outputs.path(f"scores/{name}.pairs.csv"),
-                    {
-                        "first": first,
-                        "second": second,
-                        "mated": mated.int().tolist(),
-                        "fold": folds.tolist(),
-                        "cosine": cosines.tolist(),
-                    },
-                )
-                far, tar = roc.Roc(cosines, mated).curve()
+                columns = {"first": first, "second": second, "mated": mated.int().tolist()}
+                columns |= {"fold": folds.tolist(), "cosine": cosines.tolist()}
+                files.write_csv(outputs.path(f"scores/{name}.pairs.csv"), columns)
+                far, tar = verification.Roc(cosines, mated).curve()
                 title = flagged(name, dataset.flags)
                 plots.det(outputs.figure(f"{name}.det", upload=True), title, far[0], tar[0])
         return estimates
@@ -73,7 +66,8 @@ class Verification(Scorer):
         name, pooled = dataset.name, verification.pool_templates(listed, embeddings, dataset.norms)
         cosines = verification.template_cosines(pooled, listed.pairs)
         curve = verification.TemplateRoc(cosines, listed)
-        fars = curve.measurable(sorted({*verification.TEMPLATE_FARS, *self.fars}))
+        wanted = sorted({*verification.TEMPLATE_FARS, *self.fars})
+        fars = verification.measurable(wanted, int((~listed.mated).sum()))
         if not fars:
             raise BioveilError(f"{name} has too few non-mated pairs to show any false accept rate.")
         if outputs:
@@ -100,7 +94,7 @@ class Groups(Scorer):
     def __init__(self, threshold: float | Literal["val", "pooled"], fmr: float = 0.001) -> None:
         if threshold not in ("val", "pooled") and not -1 <= float(threshold) <= 1:
             raise BioveilError(f"--groups.threshold is val, pooled or a cosine, got {threshold}.")
-        self.threshold, (self.fmr,) = threshold, roc.check_targets("FMRs", [fmr])
+        self.threshold, (self.fmr,) = threshold, verification.check_targets("FMRs", [fmr])
         self._run = Path()
 
     def settings(self) -> dict[str, Any]:
@@ -165,7 +159,7 @@ class Groups(Scorer):
         return float(verification.threshold_at(cosines, weights, self.fmr))
 
     def _check_count(self, what: str, non_mated: int) -> None:
-        if not roc.measurable([self.fmr], non_mated):
+        if not verification.measurable([self.fmr], non_mated):
             raise BioveilError(
                 f"{what} has {non_mated:,} non-mated pairs, too few to show a false-match rate "
                 f"of {self.fmr:g}. Raise --groups.fmr."

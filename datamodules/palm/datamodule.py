@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property, partial
 from pathlib import Path
@@ -13,20 +14,18 @@ from lightning import LightningDataModule
 from PIL import Image
 from torch import Tensor, nn
 
-from bioveil.datamodules.announcement import announce
-from bioveil.datamodules.augmentation import PalmAugmentation
-from bioveil.datamodules.formats.copies import Copies
-from bioveil.datamodules.formats.image_set import Faces, square_pixels
+from bioveil.datamodules.augmentation import PalmAugmentation, Pipeline
+from bioveil.datamodules.dataloaders import announce, record_skipped
+from bioveil.datamodules.formats.image_set import Copies, Faces, square_pixels
 from bioveil.datamodules.formats.images import read_content, read_image
 from bioveil.datamodules.formats.index_cache import content_digest
 from bioveil.datamodules.formats.lists import is_list
+from bioveil.datamodules.formats.paths import data_root, locate
 from bioveil.datamodules.palm import devices, layouts, split
 from bioveil.datamodules.palm.layouts import Layout, Shot
 from bioveil.datamodules.palm.split import Partition, Split
-from bioveil.datamodules.roots import data_root, locate
-from bioveil.datamodules.unreadable import record_skipped
 from bioveil.errors import BioveilError, require_at_least
-from bioveil.federated.data import Images, Part
+from bioveil.federated.client import Images, Part
 from bioveil.metrics.palms import KNOWN_PALMS, UNSEEN_PALMS, PalmSet
 
 _FINGERPRINTED_IMAGES = 256
@@ -62,6 +61,7 @@ class PalmDataModule(LightningDataModule):
         newcomer: A client that is left out of training and validation, and joins for the test.
         newcomer_images: How many training images it brings.
         site: The one client that is kept. `bioveil federation join` sets it.
+        label_column: A list's column of labels: a heading, a number, or several as `id+hand`.
     """
 
     synthetic = False
@@ -88,12 +88,12 @@ class PalmDataModule(LightningDataModule):
         newcomer: str | None = None,
         newcomer_images: int = 32,
         site: str | None = None,
+        label_column: str | int | None = None,
     ) -> None:
         super().__init__()
         require_at_least("--data.", 0, public_palms=public_palms, open_palms=open_palms)
-        require_at_least("--data.", 2, batch_size=batch_size, palms=2 if palms is None else palms)
-        require_at_least("--data.", 1, sites=sites)
-        require_at_least("--data.", 2, newcomer_images=newcomer_images)
+        require_at_least("--data.", 2, batch_size=batch_size, newcomer_images=newcomer_images)
+        require_at_least("--data.", 1, sites=sites, palms=1 if palms is None else palms)
         require_at_least("--data.", 1e-3, alpha=alpha)
         if (validation_palms or partition or newcomer) and min(validation_palms, open_palms) < 2:
             raise BioveilError(
@@ -114,10 +114,12 @@ class PalmDataModule(LightningDataModule):
         self.public_palms, self.open_palms = public_palms, open_palms
         self.image_size, self.batch_size = image_size, batch_size
         self.augmentation = PalmAugmentation() if augmentation is None else augmentation
+        self.pipeline = Pipeline(self.augmentation)
         self.local_labels, self.validation_palms = local_labels, validation_palms
         self.protocol = UNSEEN_PALMS if validation_palms else KNOWN_PALMS
         self.partition, self.sites, self.alpha, self.misplace = partition, sites, alpha, misplace
         self.newcomer, self.newcomer_images, self.site = newcomer, newcomer_images, site
+        self.label_column = label_column
         self._decoded: dict[tuple[Part, int], Tensor] = {}
         self._skipped: list[str] = []
 
@@ -132,9 +134,13 @@ class PalmDataModule(LightningDataModule):
 
     @property
     def flags(self) -> list[str]:
-        flags = ["synthetic"] * self.synthetic + ["simulated devices"] * self.simulate
-        flags += ["simulated misplacement"] * self.misplace
-        return flags + [f"{self._copies} images shared with training"] * bool(self._copies)
+        flags = {
+            "synthetic": self.synthetic,
+            "simulated devices": self.simulate,
+            "simulated misplacement": self.misplace,
+            f"{self._copies} images shared with training": self._copies,
+        }
+        return [flag for flag, holds in flags.items() if holds]
 
     @property
     def client_names(self) -> list[str]:
@@ -163,25 +169,26 @@ class PalmDataModule(LightningDataModule):
         return torch.tensor(labels, dtype=torch.int64)
 
     def digests(self, part: Part, client: int) -> list[str]:
-        """One for each image's bytes, whatever its name, by which a site knows it across runs."""
-        return [hashlib.sha256(self._bytes(shot)).hexdigest() for shot in self._shots(part, client)]
+        """One for each image's pixels, whatever its name, by which a site knows it across runs."""
+        images = map(self._read_image, self._shots(part, client))
+        return [hashlib.sha256(image.tobytes()).hexdigest() for image in images]
 
     def images(self, part: Part, client: int | None) -> Images:
-        """A client's images, or with None all clients'. Each is decoded once, and kept."""
-        members = range(len(self.client_names) - bool(self.newcomer))
-        sources = members if client is None else [client]
-        pixels = [self._pixels(part, source) for source in sources]
-        labels = torch.cat([self.labels(part, source) for source in sources])
-        joined = pixels[0] if len(pixels) == 1 else torch.cat(pixels)
-        return Images(joined, labels, self.batch_size, self.augmentation)
+        """A client's images, or with None all members'. Each is decoded once, and kept."""
+        if client is None:
+            members = range(len(self.client_names) - bool(self.newcomer))
+            pixels = torch.cat([self.images(part, member).pixels for member in members])
+            labels = torch.cat([self.labels(part, member) for member in members])
+            return Images(pixels, labels, self.batch_size, self.pipeline.augmentation)
+        if (part, client) not in self._decoded:
+            taken = [(self.client_names[client], shot) for shot in self._shots(part, client)]
+            self._decoded[part, client] = self._decode(taken, self.image_size)
+        pixels, labels = self._decoded[part, client], self.labels(part, client)
+        return Images(pixels, labels, self.batch_size, self.pipeline.augmentation)
 
     def evaluation_sets(self, stage: str) -> list[PalmSet]:
         """The one set that `validate`, `test` or `predict` embeds."""
         blocks, rows = split.arrange(self._split, self.protocol, stage, self.newcomer)
-
-        def read(places: Sequence[int], side: int) -> Tensor:
-            return self._decode([rows[place] for place in places], side)
-
         dataset = PalmSet(
             name="val" if stage == "validate" else self.set_name,
             files=[shot.file for _, shot in rows],
@@ -190,13 +197,14 @@ class PalmDataModule(LightningDataModule):
             fingerprint=self.fingerprint,
             content=self.content,
             flags=tuple(self.flags),
-            images=read,
+            images=lambda places, side: self._decode([rows[place] for place in places], side),
             protocol=self.protocol,
             clients=self.client_names,
             newcomer=self.newcomer,
             palm_names=self.palm_names,
             conditions=self.conditions(),
             one_camera=self._one_camera,
+            image_size=self.image_size,
             blocks=blocks,
         )
         return [dataset]
@@ -219,7 +227,12 @@ class PalmDataModule(LightningDataModule):
     @cached_property
     def fingerprint(self) -> str:
         """A hash of every file's name, palm, client and part, and of up to 256 files' bytes."""
-        dealt = self._split.listing()
+        dealt = [
+            (shot.file, self._split.labels[shot.palm], client, part)
+            for client, held in self._split.parts.items()
+            for part in get_args(Part)
+            for shot in held[part]
+        ]
         digest = hashlib.sha256(ascii(dealt).encode() + b"misplaced" * self.misplace)
         for file, *_ in dealt[:: -(-len(dealt) // _FINGERPRINTED_IMAGES)]:
             digest.update(b"" if self.synthetic else read_content(self._folder / file))
@@ -239,12 +252,9 @@ class PalmDataModule(LightningDataModule):
     val_dataloader = test_dataloader = predict_dataloader = train_dataloader
 
     def _read_shots(self) -> tuple[Path, list[Shot]]:
-        return layouts.read_shots(locate(self.root, "folder", self.folder), self.layout)
-
-    def _bytes(self, shot: Shot) -> bytes:
-        if self.synthetic:
-            return self._read_image(shot).tobytes()
-        return read_content(self._folder / shot.file)
+        return layouts.read_shots(
+            locate(self.root, "folder", self.folder), self.layout, self.label_column
+        )
 
     def _read_image(self, shot: Shot) -> Image.Image:
         return read_image(self._folder / shot.file)
@@ -270,40 +280,50 @@ class PalmDataModule(LightningDataModule):
                 "--data.clients."
             )
         dealt = self._deal(shots)
-        dealt = split.of_one_site(dealt, self.site) if self.site else dealt
         # After the deal, so that a damaged training image moves no other into or out of the test.
-        for client, parts in dealt.parts.items():
+        for client, held in dealt.parts.items():
             for part in () if self.synthetic else _TRAINING_PARTS:
-                had, parts[part] = parts[part], list(filter(self._is_readable, parts[part]))
-                if had and not parts[part]:
+                had, held[part] = held[part], list(filter(self._is_readable, held[part]))
+                if had and not held[part]:
                     raise BioveilError(
                         f"No {part} image of {client} can be read, such as {self._skipped[-1]}."
                     )
         return dealt
 
+    def _is_readable(self, shot: Shot) -> bool:
+        try:
+            self._read_image(shot)
+        except BioveilError:
+            self._skipped.append(str(self._folder / shot.file))
+            return False
+        return True
+
     def _deal(self, shots: list[Shot]) -> Split:
-        names = list(devices.CLIENTS) if self.simulate else []
-        if self.protocol.classifies:
-            return split.known_split(shots, names, self.public_palms, self.open_palms)
-        owners = None
+        sites, owners = list(devices.CLIENTS) if self.simulate else [], None
         if self.partition:
-            names = names or [f"site{number + 1}" for number in range(self.sites)]
+            sites = sites or [f"site{number + 1}" for number in range(self.sites)]
             owners = partial(split.owners, self.partition, sites=self.sites, alpha=self.alpha)
         withheld = self.public_palms, self.validation_palms, self.open_palms
-        dealt = split.unseen_split(shots, names, self._one_camera, owners, withheld)
+        dealt = split.deal(shots, self.protocol, withheld, sites, owners)
+        if not self.protocol.classifies:
+            split.assign_probes(dealt, self._one_camera)
         if self.newcomer:
             return split.with_newcomer(dealt, self.newcomer, self.newcomer_images)
-        return dealt
+        return split.of_one_site(dealt, self.site) if self.site else dealt
 
     def _announce(self, shots: list[Shot], left_out: int) -> None:
-        source = self.root / self.folder
-        published = self.layout != "folders" and not is_list(source)
-        counts, remarks = layouts.census(shots, published)
+        homes = Counter(palm for palm, _ in {(shot.palm, shot.client) for shot in shots})
+        clients, shared = {shot.client for shot in shots}, sum(n > 1 for n in homes.values())
+        remarks = [f"The protocol is that of {self.protocol.name} (see --data.validation_palms)."]
         if left_out:
             remarks.append(f"--data.clients and --data.palms leave out {left_out:,} images.")
-        reason = f"--data.validation_palms is {self.validation_palms}"
-        remarks.append(f"The protocol is that of {self.protocol.name}, since {reason}.")
-        announce(source, counts, " ".join(remarks))
+        if len(clients) > 1:
+            remarks.append(f"The clients share {shared:,} palms.")
+        # The published sets do photograph each palm with every device.
+        if shared and (self.layout == "folders" or is_list(self.root / self.folder)):
+            remarks.append("If each client numbers its own palms, set --data.local_labels true.")
+        counts = {"palms": len(homes), "images": len(shots), "clients": len(clients)}
+        announce(self.root / self.folder, counts, " ".join(remarks))
 
     @cached_property
     def _copies(self) -> int:
@@ -314,22 +334,8 @@ class PalmDataModule(LightningDataModule):
         first, second = (Faces.grouped(self._folder, {"": files}) for files in (tested, trained))
         return len(Copies().shared(first, [second]))
 
-    def _is_readable(self, shot: Shot) -> bool:
-        try:
-            self._read_image(shot)
-        except BioveilError:
-            self._skipped.append(str(self._folder / shot.file))
-            return False
-        return True
-
     def _shots(self, part: Part, client: int) -> list[Shot]:
         return self._split.parts[self.client_names[client]][part]
-
-    def _pixels(self, part: Part, client: int) -> Tensor:
-        if (part, client) not in self._decoded:
-            taken = [(self.client_names[client], shot) for shot in self._shots(part, client)]
-            self._decoded[part, client] = self._decode(taken, self.image_size)
-        return self._decoded[part, client]
 
     def _decode(self, taken: list[tuple[str, Shot]], side: int) -> Tensor:
         """Each shot as its client holds it. -> uint8 (B, 3, side, side)."""

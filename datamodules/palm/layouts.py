@@ -6,19 +6,21 @@ A class is a palm, not a person. Names match in any letter case, below any furth
 import re
 import shlex
 import warnings
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Literal, NamedTuple
 
 from bioveil.datamodules.formats.image_lists import read_entries
-from bioveil.datamodules.formats.images import list_folder, list_tree, natural, read_image
+from bioveil.datamodules.formats.images import list_tree, natural, read_image, scan_tree
 from bioveil.datamodules.formats.lists import is_list
-from bioveil.datamodules.formats.paths import find, folded
+from bioveil.datamodules.formats.paths import find
 from bioveil.errors import BioveilError
 from bioveil.hands import are_whole_hands
 from bioveil.metrics.protocols import evenly
+from bioveil.names import folded
 
 Layout = Literal["xjtu-up", "mpd", "polyu-ms", "casia-ms", "tongji", "iitd", "folders"]
 
@@ -107,22 +109,41 @@ _LAYOUTS: dict[Layout, _Names] = {
 }
 # These sets ship whole hands beside the folder of their ROIs.
 _ROI_FOLDERS = {"iitd": "Segmented", "tongji": "ROI"}
-_SAMPLED_FOLDERS, _SAMPLED_IMAGES = 20, 6
-# Words that tell two palms of one person apart, or a palm from the back of its hand.
-_OPPOSITES = {
-    "left and right hands": (r"l|lh|left", r"r|rh|right"),
-    "palms and backs of hands": (r"palmar|palm|front", r"dorsal|dorsum|back"),
-}
+_SAMPLED_IMAGES = 6
+# A word that tells one person's two hands apart, or a palm from the back of its hand.
+_SIDE = re.compile(r"(?<![^\W_])\d*(left|right|l|r|palmar|dorsal)(?:hand)?\d*(?![^\W_])")
 
 
-def read_shots(source: Path, layout: Layout) -> tuple[Path, list[Shot]]:
+def read_shots(
+    source: Path, layout: Layout, label_column: str | int | None = None
+) -> tuple[Path, list[Shot]]:
     """A list or a folder -> the folder that the files are relative to, and the shots in order."""
     if is_list(source):
-        return source.parent, _listed(source)
-    if not source.is_dir():
+        folder, shots = source.parent, []
+        for file, palm, client, session in read_entries(source, True, label_column):
+            conditions = (("device", client or "all"),)
+            shots.append(Shot(palm, client or "all", session, file, file, conditions))
+    elif source.is_dir():
+        folder = _rois(source, layout)
+        shots = parse(layout, list_tree(folder), folder)
+    else:
         raise BioveilError(f"--data.folder names {source}, which is not a folder. Unpack it.")
-    folder = _rois(source, layout)
-    return folder, parse(layout, list_tree(folder), folder)
+    _require_one_side(shots)
+    return folder, _ordered(shots)
+
+
+def _require_one_side(shots: list[Shot]) -> None:
+    """Refuse a label whose files all say which side they show, and disagree."""
+    sides = defaultdict(set)
+    for shot in shots:
+        words = _SIDE.findall(shot.number.casefold())
+        sides[shot.palm, shot.client].add("".join(word[0] for word in words))
+    for (palm, client), named in sides.items():
+        if len(named) > 1 and all(named):
+            raise BioveilError(
+                f"The label {palm} of {client} holds left and right hands, or both sides of a "
+                "hand. A class is one palm: give each a label or a folder of its own."
+            )
 
 
 def require_rois(folder: Path, shots: list[Shot]) -> None:
@@ -146,87 +167,28 @@ def layout_of_tree(folder: Path) -> Layout | None:
 
     Without folders for sessions, `folders` proves nothing: faces are filed in the same way.
     """
-    for layout in sorted(_LAYOUTS, key=lambda name: name == "tongji"):
-        examples = _examples(_rois(folder, layout))
-        matches = [_match(layout, file) for file in examples]
-        if not matches or not all(matches):
+    below = cache(lambda top: scan_tree(top)[0])
+    for layout in _LAYOUTS:
+        images = below(_rois(folder, layout))
+        files = [file for file in images if "/" in file] or images  # beside a stray picture
+        if not files or not all(_match(layout, file) for file in files):
             continue
-        if layout == "folders" and not all(match and match[3] for match in matches):
+        # Tongji has one set of sessions, where a tree of folders has one for each palm.
+        if layout == "tongji" and len({PurePosixPath(file).parents[1] for file in files}) > 1:
             continue
-        if layout == "tongji":
-            # It has one set of sessions, where a tree of folders has one for each palm.
-            files = list_tree(_rois(folder, layout))
-            if len({PurePosixPath(file).parent.parent for file in files}) > 1:
-                continue
-        return layout
+        if layout != "folders" or files[0].count("/") == 3:
+            return layout
     return None
 
 
 def _rois(folder: Path, layout: Layout) -> Path:
-    if layout in _ROI_FOLDERS:
-        return find(folder, _ROI_FOLDERS[layout]) or folder
-    return folder
-
-
-def _examples(folder: Path) -> list[str]:
-    """An image from below each of a few subfolders, or else one of the folder's own."""
-    images, folders = list_folder(folder)
-    sampled = folders[:: max(1, len(folders) // _SAMPLED_FOLDERS)]
-    examples = [f"{name}/{image}" for name in sampled for image in _first_image(folder / name)]
-    return examples or images[:1]
-
-
-def _first_image(folder: Path, depth: int = 6) -> list[str]:
-    images, folders = list_folder(folder)
-    if images or not depth:
-        return images[:1]
-    for name in folders[:5]:
-        for image in _first_image(folder / name, depth - 1):
-            return [f"{name}/{image}"]
-    return []
+    rois = _ROI_FOLDERS.get(layout)
+    return (find(folder, rois) if rois else None) or folder
 
 
 def _match(layout: Layout, file: str) -> re.Match[str] | None:
     stem = str(PurePosixPath(file).with_suffix(""))
     return re.fullmatch(_LAYOUTS[layout].pattern, stem, re.IGNORECASE)
-
-
-def layout_of(file: str) -> str | None:
-    """The published set that names its files so."""
-    return next((name for name in _LAYOUTS if name != "folders" and _match(name, file)), None)
-
-
-def _listed(path: Path) -> list[Shot]:
-    """From a list of `path,label[,client]`."""
-    shots = []
-    for entry in read_entries(path, clients=True):
-        client = entry.client or "all"
-        conditions = (("device", client),)
-        shots.append(Shot(entry.label, client, entry.session, entry.file, entry.file, conditions))
-    _require_one_palm_a_label(shots, path)
-    return _ordered(shots)
-
-
-def _require_one_palm_a_label(shots: Iterable[Shot], where: object) -> None:
-    """Refuse a label that is a person, if the names of its files say which hand each shows."""
-    names: dict[tuple[str, str], set[str]] = defaultdict(set)
-    for shot in shots:
-        names[shot.palm, shot.client].add(shot.number)
-    for (palm, _), files in names.items():
-        for what, words in _OPPOSITES.items():
-            first, second = ({file for file in files if _says(file, word)} for word in words)
-            if first - second and second - first and first | second == files:
-                raise BioveilError(
-                    f"In {where}, the label {palm} holds {what}, such as {min(first - second)} "
-                    f"and {min(second - first)}. A class is one palm: give each hand a label or "
-                    "a folder of its own, and leave out the backs of hands."
-                )
-
-
-def _says(text: str, word: str) -> bool:
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", text)
-    pattern = rf"(?<![^\W_])\d*({word})(hand|palm)?\d*(?![^\W_])"
-    return re.search(pattern, spaced, re.IGNORECASE) is not None
 
 
 def localised(shots: Iterable[Shot]) -> list[Shot]:
@@ -252,23 +214,12 @@ def chosen(shots: list[Shot], clients: list[str] | None, palms: int | None) -> l
     return [shot for shot in shots if shot.palm in kept]
 
 
-def census(shots: list[Shot], published: bool) -> tuple[dict[str, int], list[str]]:
-    """The counts of palms, images and clients, and remarks on the palms that clients share."""
-    homes = Counter(palm for palm, _ in {(shot.palm, shot.client) for shot in shots})
-    clients = {shot.client for shot in shots}
-    shared = sum(count > 1 for count in homes.values())
-    remarks = [f"The clients share {shared:,} palms."] if len(clients) > 1 else []
-    if shared and not published:  # those sets do photograph each palm with every device
-        remarks.append("If each client numbers its own palms, set --data.local_labels true.")
-    return {"palms": len(homes), "images": len(shots), "clients": len(clients)}, remarks
-
-
 def _ordered(shots: Iterable[Shot]) -> list[Shot]:
     return sorted(shots, key=lambda s: (natural(s.palm), s.session, natural(s.number), s.client))
 
 
 def parse(layout: Layout, files: Iterable[str], where: object = "The folder") -> list[Shot]:
-    """The shots among relative paths, by palm, session, number and client."""
+    """The shots among relative paths."""
     example, _, read = _LAYOUTS[layout]
     shots: dict[tuple[object, ...], Shot] = {}
     strangers = []
@@ -303,6 +254,4 @@ def parse(layout: Layout, files: Iterable[str], where: object = "The folder") ->
             f"left out, such as {strangers[0]}.",
             stacklevel=2,
         )
-    if layout == "folders":
-        _require_one_palm_a_label(shots.values(), where)
-    return _ordered(shots.values())
+    return list(shots.values())

@@ -1,25 +1,29 @@
 """Deal a palm set's shots to clients and parts. It is fixed: no seed changes it."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise, product
-from typing import Literal, cast, get_args
+from typing import Literal, cast
 
 import numpy as np
 
 from bioveil.datamodules.palm.layouts import Shot
 from bioveil.errors import BioveilError
-from bioveil.federated.data import Part
-from bioveil.metrics.palms import JOINED, ROLES, PalmProtocol
+from bioveil.federated.client import Part
+from bioveil.metrics.palms import JOINED, PalmProtocol
 
 Partition = Literal["disjoint", "unequal", "dirichlet"]
 Holdings = dict[Part, list[Shot]]
 # By palm and client: the shots of the first session, and the later ones.
 Sessions = dict[tuple[str, str], tuple[list[Shot], list[Shot]]]
 
-_NEEDED: dict[Part, int] = {"train": 2, "adaptation": 1, "validation": 1, "test": 2}
+# A client's fewest images, by whether the protocol classifies.
+_NEEDED: dict[bool, dict[Part, int]] = {
+    True: {"train": 2, "adaptation": 1, "validation": 1, "test": 2},
+    False: {"train": 3},
+}
 _ADAPTATION = 0.05  # of a client's training images, as in FedAPEN
 _FEWEST_UNSEEN = 2  # palms of a client, without which it has no non-mated pair of its own
 _UNSEEN: tuple[tuple[Part, Part], ...] = (
@@ -45,102 +49,78 @@ class Split:
         shots = [shot for held in self.parts.values() for part in parts for shot in held[part]]
         return list(dict.fromkeys(shot.file for shot in shots))
 
-    def listing(self) -> list[tuple[str, int, str, Part]]:
-        """Each file with its label, client and part. Stored runs hold a hash of this."""
-        return [
-            (shot.file, self.labels[shot.palm], client, part)
-            for client, held in self.parts.items()
-            for part in get_args(Part)
-            for shot in held[part]
-        ]
 
+def deal(
+    shots: Sequence[Shot],
+    protocol: PalmProtocol,
+    withheld: tuple[int, int, int],
+    sites: Sequence[str],
+    owners: Callable[[list[int]], list[list[int]]] | None,
+) -> Split:
+    """`withheld` counts the public, the validation and the test palms. The rest are the classes.
 
-def known_split(shots: Sequence[Shot], devices: Sequence[str], public: int, tested: int) -> Split:
-    """The classes train on their first session, and validate and test on the later ones.
-
-    With simulated `devices`, each photograph goes to one of them. Otherwise it keeps its client.
+    Photographs keep their client unless there are `sites` to deal them to. `owners` gives the site
+    of each class's shots from their numbers. Without it, each palm's shots go round the sites.
     """
     sessions = _sessions(shots)
-    classes, public_palms, unseen = _hold_out(sessions, public, [tested])
-    labels = {palm: label for label, palm in enumerate(classes + public_palms + unseen)}
-    clients = devices or sorted({shot.client for shot in shots})
-    parts: dict[str, Holdings] = {client: defaultdict(list) for client in clients}
+    classes, public, validation, tested = _hold_out(sessions, withheld[0], withheld[1:])
+    parts: dict[str, Holdings] = {
+        client: defaultdict(list) for client in sites or sorted({shot.client for shot in shots})
+    }
+    split = Split(classes + public + validation + tested, len(classes), parts)
+    sizes = Counter(shot.palm for shot in shots)
+    homes = owners([sizes[palm] for palm in classes]) if owners else []
     for (palm, source), (earlier, later) in sessions.items():
-        label, receivers = labels[palm], devices or [source]
-        dealt: Holdings = {"reference": earlier, "probe": later}
-        if label < len(classes):
-            train, adaptation = _spare_a_fifth(earlier, len(receivers))
-            test, validation = _spare_a_fifth(later, len(receivers))
-            dealt = {"train": train, "adaptation": adaptation}
-            dealt |= {"test": test, "validation": validation}
-        elif label < len(classes) + public:
+        label, receivers = split.labels[palm], sites or [source]
+        dealt: Holdings = {"train": earlier + later}
+        if palm in tested:
+            dealt = {"reference": earlier, "probe": later}
+        elif palm in validation:
+            dealt = {"validation reference": earlier, "validation probe": later}
+        elif palm in public:
             dealt = {"public": earlier + later}
+        elif protocol.classifies:
+            dealt["train"], dealt["adaptation"] = _spare_a_fifth(earlier, len(receivers))
+            dealt["test"], dealt["validation"] = _spare_a_fifth(later, len(receivers))
         for part, chosen in dealt.items():
             # Starting further on for each palm spreads both the remainders and the first shots.
-            for turn, shot in enumerate(chosen, label):
+            turns = homes[label] if label < len(homes) else range(label, label + len(chosen))
+            for turn, shot in zip(turns, chosen, strict=True):
                 parts[receivers[turn % len(receivers)]][part].append(shot)
-    _require_every_part(parts)
-    trained = {shot.palm for held in parts.values() for shot in held["train"]}
+    for client, held in parts.items():
+        for part, least in _NEEDED[protocol.classifies].items():
+            if len(held[part]) < least:
+                raise BioveilError(
+                    f"Client {client} gets {len(held[part])} {part} images, and needs {least}. "
+                    "Give each palm four shots or more, two in each session. Or withhold fewer "
+                    "palms, lower --data.sites, or leave the client out with --data.clients."
+                )
+        if not protocol.classifies:
+            adapting = max(1, round(_ADAPTATION * len(held["train"])))
+            held["adaptation"], held["train"] = _drawn(held["train"], adapting)
+    trained = {palm for (palm, _), (earlier, _) in sessions.items() if earlier}
     untrained = [palm for palm in classes if palm not in trained]
-    if untrained:
+    if protocol.classifies and untrained:
         raise BioveilError(
             f"{len(untrained)} palms, such as {untrained[0]}, have no image in the first session, "
             "so they would be tested but never trained on. Remove them, or renumber their sessions."
         )
-    return Split(list(labels), len(classes), parts)
+    return split
 
 
-def unseen_split(
-    shots: Sequence[Shot],
-    sites: Sequence[str],
-    one_camera: bool,
-    owners: Callable[[list[int]], list[list[int]]] | None,
-    withheld: tuple[int, int, int],
-) -> Split:
-    """The classes train with all their shots, and only unseen palms validate and test.
-
-    `withheld` counts the public, the validation and the test palms. Photographs keep their client
-    unless there are `sites` to deal them to. `owners` gives the site of each class's shots from
-    their numbers. Without it, each palm's shots go round the sites.
-    """
-    sessions = _sessions(shots)
-    classes, public, validation, tested = _hold_out(sessions, withheld[0], withheld[1:])
-    labels = {palm: label for label, palm in enumerate(classes + public + validation + tested)}
-    clients = sites or sorted({shot.client for shot in shots})
-    parts: dict[str, Holdings] = {client: defaultdict(list) for client in clients}
-    sizes = [len(a + b) for (palm, _), (a, b) in sessions.items() if labels[palm] < len(classes)]
-    homes = owners(sizes) if owners else []
-    for (palm, source), (earlier, later) in sessions.items():
-        label, receivers = labels[palm], sites or [source]
-        dealt: Holdings = {"train" if label < len(classes) else "public": earlier + later}
-        if label >= len(classes) + len(public):
-            reference, probe = _UNSEEN[label >= len(labels) - len(tested)]
-            dealt = {reference: earlier, probe: later}
-        for part, chosen in dealt.items():
-            turns = homes[label] if label < len(homes) else range(label, label + len(chosen))
-            for turn, shot in zip(turns, chosen, strict=True):
-                parts[receivers[turn % len(receivers)]][part].append(shot)
+def assign_probes(split: Split, one_camera: bool) -> None:
+    """Sites with one camera share the unseen palms' probes. Any other client needs its own."""
     for reference, probe in _UNSEEN:
-        enrolled = {shot.palm for held in parts.values() for shot in held[reference]}
-        everyones = sorted(shot for held in parts.values() for shot in held[probe])
-        for client, held in parts.items():
-            if one_camera:  # the unseen palms then belong to no site
+        enrolled = {shot.palm for held in split.parts.values() for shot in held[reference]}
+        everyones = sorted(shot for held in split.parts.values() for shot in held[probe])
+        for client, held in split.parts.items():
+            if one_camera:
                 held[probe] = everyones
             if len(enrolled & {shot.palm for shot in held[probe]}) < _FEWEST_UNSEEN:
                 raise BioveilError(
                     f"Client {client} gets a {probe} and a {reference} of fewer than two palms. "
                     "Raise --data.validation_palms and --data.open_palms, or give palms more shots."
                 )
-    for client, held in parts.items():
-        count = len(held["train"])
-        if count < 3:
-            raise BioveilError(
-                f"Client {client} gets {count} training images, and needs 3. Withhold fewer palms, "
-                "lower --data.sites, or leave the client out with --data.clients."
-            )
-        adapting = max(1, round(_ADAPTATION * count))
-        held["adaptation"], held["train"] = _drawn(held["train"], adapting)
-    return Split(list(labels), len(classes), parts)
 
 
 def owners(partition: Partition, shots: Sequence[int], sites: int, alpha: float) -> list[list[int]]:
@@ -195,14 +175,15 @@ def arrange(
     models = {client: client for client in dealt.parts}
     if newcomer and stage != "validate":
         models[newcomer + JOINED] = newcomer
-    parts = protocol.parts[stage]
+    private, shared = protocol.parts[stage]
     blocks = {}
     rows: list[tuple[str, Shot]] = []
     for model, client in models.items():
-        for part, source in [*product(parts.own, [client]), *product(parts.everyones, dealt.parts)]:
+        for part, source in [*product(private, [client]), *product(shared, dealt.parts)]:
             shots = dealt.parts[source][cast(Part, part)]
+            role = "known" if part in ("validation", "test") else part.removeprefix("validation ")
             if shots:
-                blocks[model, ROLES[part], source] = range(len(rows), len(rows) + len(shots))
+                blocks[model, role, source] = range(len(rows), len(rows) + len(shots))
                 rows += [(source, shot) for shot in shots]
     return blocks, rows
 
@@ -231,40 +212,31 @@ def _hold_out(sessions: Sessions, public: int, unseen: Sequence[int]) -> list[li
     for (palm, client), (_, later) in sessions.items():
         if later and palm in enrolled:
             scorable[client].append(palm)
-    fewest = [0, *(_FEWEST_UNSEEN if count >= _FEWEST_UNSEEN else 0 for count in unseen)]
+    fewest = [1, 0, *(_FEWEST_UNSEEN if count >= _FEWEST_UNSEEN else 0 for count in unseen)]
     if all(
         len(set(group).intersection(offered)) >= least
-        for group, least in zip(groups, [1, *fewest], strict=True)
+        for group, least in zip(groups, fewest, strict=True)
         for offered in scorable.values()
     ):
         return groups
-    left = set(palms)
     for place in reversed(range(1, len(groups))):
-        taken = _from_every_client(scorable, left, counts[place], fewest[place - 1])
+        # Each client gives its last palms: the fewest first, and then more by its size.
+        turns: dict[str, float] = {}
+        for client, offered in scorable.items():
+            free = [palm for palm in reversed(offered) if palm in palms]
+            if len(free) < fewest[place]:
+                raise BioveilError(
+                    f"Client {client} has {len(offered)} palms with both a first and a later shot: "
+                    "too few to hold out its own. Add some, or leave it out with --data.clients."
+                )
+            for turn, palm in enumerate(free, 1):
+                share = 0 if turn <= fewest[place] else turn / len(offered)
+                turns[palm] = min(share, turns.get(palm, 1))
+        count = max(counts[place], list(turns.values()).count(0))
+        taken = sorted(turns, key=turns.__getitem__)[:count]
         groups[place] = [palm for palm in palms if palm in taken]
-        left -= taken
-    return [[palm for palm in palms if palm in left], *groups[1:]]
-
-
-def _from_every_client(
-    scorable: dict[str, list[str]], left: set[str], count: int, fewest: int
-) -> set[str]:
-    """The clients' last palms: `fewest` of each, then up to `count` by the clients' sizes."""
-    taken: set[str] = set()
-    while True:
-        given = {client: len(taken.intersection(palms)) for client, palms in scorable.items()}
-        short = [client for client in scorable if given[client] < fewest]
-        if not short and len(taken) >= count:
-            return taken
-        client = min(short or scorable, key=lambda c: (given[c] + 1) / (len(scorable[c]) or 0.1))
-        free = [palm for palm in scorable[client] if palm in left and palm not in taken]
-        if not free:
-            raise BioveilError(
-                f"Client {client} has {len(scorable[client])} palms with both a first and a later "
-                "shot: too few to hold out its own. Give it more, lower --data.validation_palms "
-                "and --data.open_palms, or leave it out with --data.clients."
-            )
-        taken.add(free[-1])
+        palms = [palm for palm in palms if palm not in taken]
+    return [palms, *groups[1:]]
 
 
 def _sessions(shots: Sequence[Shot]) -> Sessions:
@@ -289,14 +261,3 @@ def _spare_a_fifth(shots: list[Shot], receivers: int) -> tuple[list[Shot], list[
     main = max(1, 4 * len(shots) // 5)
     main = main // receivers * receivers or main
     return shots[:main], shots[main:]
-
-
-def _require_every_part(parts: dict[str, Holdings]) -> None:
-    for client, held in parts.items():
-        for part, least in _NEEDED.items():
-            if len(held[part]) < least:
-                raise BioveilError(
-                    f"Client {client} gets {len(held[part])} {part} images, and needs {least}. "
-                    "Give each palm four shots or more, two in each session, or leave the client "
-                    "out with --data.clients."
-                )

@@ -48,14 +48,7 @@ class SyntheticPalmDataModule(PalmDataModule):
     """Drawn palms in two sessions, dealt to four simulated devices, or by a `partition` to sites.
 
     Args:
-        palms: All palms, the public and open-set ones included.
-        public_palms: Palms that only FedML sees, without labels.
-        open_palms: Palms that no one trains on, for the open-set EER.
-        shots: Images of each palm in each session.
-        image_size: Side of the square that images are resized to.
-        batch_size: Images of one client's training step.
-        augmentation: Maps uint8 RGB batches to 0..255, on the training device. Default: none.
-        validation_palms: This and the following are as in `PalmDataModule`.
+        shots: Images of each palm in each session. The other options are `PalmDataModule`'s.
     """
 
     synthetic = True

@@ -9,8 +9,10 @@ import oracle
 import pytest
 import torch
 import torch.nn.functional as F
+from lightning import LightningDataModule, LightningModule, Trainer
+from torch.utils.data import DataLoader
 
-from bioveil.callbacks import Identification, Outputs, Verification
+from bioveil.callbacks import Evaluation, Identification, Outputs, Verification
 from bioveil.cli import main
 from bioveil.metrics import EvaluationSet
 from bioveil.metrics.protocols import draw_pairs
@@ -100,6 +102,24 @@ def test_predict_saves_the_same_embeddings(finished_run):
     assert main(["predict", f"--ckpt_path={finished_run}/checkpoints/best.ckpt", "--out=new"]) == 0
     new, old = (np.load(Path(run, "embeddings/synthetic.npz")) for run in ("new", finished_run))
     np.testing.assert_array_equal(new["embeddings"], old["embeddings"])
+
+
+def test_embeddings_are_saved_in_order_without_a_samplers_padding(tmp_path):
+    embeddings = F.normalize(torch.randn(5, 3))
+
+    class Shards(LightningDataModule):
+        def evaluation_sets(self, stage):
+            return [EvaluationSet("set", list("abcde"), None, {})]
+
+        def predict_dataloader(self):
+            return DataLoader([{"index": index} for index in (0, 2, 4, 1, 3, 0)], 3)
+
+    class Lookup(LightningModule):
+        def predict_step(self, batch):
+            return embeddings[batch["index"]]
+
+    Trainer(accelerator="cpu", logger=False, callbacks=Evaluation()).predict(Lookup(), Shards())
+    np.testing.assert_array_equal(np.load("embeddings/set.npz")["embeddings"], embeddings)
 
 
 def test_saved_embeddings_are_found_only_for_the_same_content(tmp_path):

@@ -144,7 +144,7 @@ def test_an_roi_is_misplaced_by_uniform_amounts_once_for_each_photograph():
     [
         ({"partition": "disjoint", "validation_palms": 0}, "--data.validation_palms"),
         ({"open_palms": 1}, "--data.open_palms"),
-        ({"partition": "disjoint", "palms": 10}, "0 training images"),
+        ({"partition": "disjoint", "palms": 10}, "0 train images"),
         ({"newcomer": "C-flash"}, "A-flash, A-daylight"),
         ({"shots": 2, "open_palms": 2}, "fewer than two palms"),
     ],

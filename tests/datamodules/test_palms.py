@@ -220,7 +220,7 @@ def test_folders_that_would_mislead_are_refused(files, message):
     [
         (["left_1", "left_2", "Right_1", "Right_2"], "left and right"),
         (["07_L_1", "07_L_2", "07_R_1", "07_R_2"], "left and right"),
-        (["palmar 1", "palmar 2", "dorsal 1", "dorsal 2"], "backs of hands"),
+        (["palmar 1", "palmar 2", "dorsal 1", "dorsal 2"], "both sides"),
     ],
 )
 def test_a_label_that_holds_two_hands_is_refused(names, message):

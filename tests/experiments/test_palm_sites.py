@@ -19,9 +19,9 @@ from bioveil.datamodules import SyntheticPalmDataModule
 from bioveil.deployment import Embedder, Gallery
 from bioveil.errors import BioveilError
 from bioveil.experiments.tables.definition import Definition
-from bioveil.metrics import roc
 from bioveil.metrics.bootstrap import bootstrap
 from bioveil.metrics.palms import all_pairs, with_mean
+from bioveil.metrics.verification import Roc, equal_error_rate, tar_at_far
 from bioveil.recognizers import CompCode, load_recognizer
 
 SIZES = {"palms": 14, "public_palms": 0, "validation_palms": 3, "open_palms": 5, "image_size": 16}
@@ -68,11 +68,11 @@ def test_all_pairs_gives_exact_rates_and_the_replicates_of_every_single_pair():
     expected = literal(scores.numpy(), palms.numpy(), palms.numpy())
     np.testing.assert_allclose([each.value for each in found], expected)
     pairs = torch.cartesian_prod(palms, palms)
-    curves = roc.Roc(scores.flatten(), pairs[:, 0] == pairs[:, 1])
+    curves = Roc(scores.flatten(), pairs[:, 0] == pairs[:, 1])
 
     def slowly(weights):
         far, tar = curves.curve(weights)
-        return torch.stack([roc.equal_error_rate(far, tar), roc.tar_at_far(far, tar, 0.01)], 1)
+        return torch.stack([equal_error_rate(far, tar), tar_at_far(far, tar, 0.01)], 1)
 
     for own, exact in zip(found, bootstrap(slowly, pairs), strict=False):
         gaps = np.subtract(own.replicates, exact.replicates)
@@ -225,4 +225,4 @@ def test_a_table_has_its_rows_rates_costs_and_curves(commands):
     assert cells["fedper", "synthetic/bytes up a round"] == metrics(run)["rounds"][0]["bytes up"]
     assert cells["fedper", "synthetic/pretrained parameters"] == 0
     drawn = {path.name for path in Path("out/palm-devices-demo/figures").glob("*.png")}
-    assert drawn == {"synthetic.png", "synthetic.learning.png", "synthetic.roc.png"}
+    assert drawn == {"synthetic.png", "synthetic.learning.png"}

@@ -6,7 +6,6 @@ import torch
 from sklearn.metrics import top_k_accuracy_score
 from sklearn.metrics.pairwise import cosine_similarity
 
-from bioveil.callbacks.scoring.recording import GatheredEmbeddings
 from bioveil.errors import BioveilError
 from bioveil.metrics import search
 from bioveil.metrics.protocols import draw_pairs, gallery_and_queries
@@ -72,10 +71,3 @@ def test_drawn_pairs_are_distinct_rightly_labelled_and_balanced():
     assert len(set(drawn)) == len(drawn) == 240
     assert [pair in every_mated for pair in drawn] == mated.tolist()
     assert folds[mated].bincount().tolist() == folds[~mated].bincount().tolist() == [12] * 10
-
-
-def test_embeddings_come_back_in_order_without_a_samplers_padding():
-    embeddings, gathered = torch.randn(5, 3), GatheredEmbeddings()
-    for shard in torch.tensor([[0, 2, 4], [1, 3, 0]]):
-        gathered.update(embeddings[shard], shard)
-    assert torch.equal(gathered.compute(), embeddings)

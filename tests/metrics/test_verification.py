@@ -12,8 +12,7 @@ from bioveil.callbacks import Verification
 from bioveil.errors import BioveilError
 from bioveil.metrics.bootstrap import bootstrap
 from bioveil.metrics.protocols import draw_pairs
-from bioveil.metrics.roc import Roc, equal_error_rate
-from bioveil.metrics.verification import Folds, verification_rates
+from bioveil.metrics.verification import Folds, Roc, equal_error_rate, verification_rates
 
 
 def trials(count, seed=0, decimals=8):

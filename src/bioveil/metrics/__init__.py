@@ -2,6 +2,5 @@
 
 from bioveil.metrics.bootstrap import Estimate
 from bioveil.metrics.protocols import EvaluationSet, Pairs
-from bioveil.metrics.search import IdentificationRates
 
-__all__ = ["Estimate", "EvaluationSet", "IdentificationRates", "Pairs"]
+__all__ = ["Estimate", "EvaluationSet", "Pairs"]

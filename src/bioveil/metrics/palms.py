@@ -12,29 +12,13 @@ import torch.nn.functional as F
 from scipy import sparse
 from torch import Tensor
 
-from bioveil.metrics import roc
 from bioveil.metrics.bootstrap import Estimate, bootstrap
 from bioveil.metrics.protocols import FOLDS, EvaluationSet, Pairs
+from bioveil.metrics.verification import Roc, equal_error_rate, tar_at_far
 
 RATES = "accuracy", "precision", "recall", "f1"
 JOINED = " after joining"  # ends the name of a newcomer's second model, and of what that embeds
-# An image's role is a new photograph of a class, or a probe or a reference of an unseen palm.
-ROLES = {
-    "validation": "known",
-    "test": "known",
-    "validation probe": "probe",
-    "probe": "probe",
-    "validation reference": "reference",
-    "reference": "reference",
-}
 _THRESHOLDS = 256
-
-
-class Parts(NamedTuple):
-    """What a client's model embeds: these parts of its own images, and these of every client's."""
-
-    own: list[str]
-    everyones: list[str]
 
 
 class PalmProtocol(NamedTuple):
@@ -44,13 +28,13 @@ class PalmProtocol(NamedTuple):
         name: What a run prints and records.
         classifies: Whether new photographs of the classes are held out, for the heads to name.
         monitor: The validation rate that chooses the round, and whether `min` or `max` wins.
-        parts: What is embedded in the stages `validate`, `test` and `predict`.
+        parts: By stage, what a client's model embeds: parts of its own images, and of everyone's.
     """
 
     name: str
     classifies: bool
     monitor: tuple[str, str]
-    parts: dict[str, Parts]
+    parts: dict[str, tuple[list[str], list[str]]]
 
 
 KNOWN_PALMS = PalmProtocol(
@@ -58,9 +42,9 @@ KNOWN_PALMS = PalmProtocol(
     classifies=True,
     monitor=("val/f1", "max"),
     parts={
-        "validate": Parts(["validation"], []),
-        "test": Parts(["probe"], ["test", "reference"]),
-        "predict": Parts(["test"], []),
+        "validate": (["validation"], []),
+        "test": (["probe"], ["test", "reference"]),
+        "predict": (["test"], []),
     },
 )
 UNSEEN_PALMS = PalmProtocol(
@@ -68,9 +52,9 @@ UNSEEN_PALMS = PalmProtocol(
     classifies=False,
     monitor=("val/eer", "min"),
     parts={
-        "validate": Parts(["validation probe"], ["validation reference"]),
-        "test": Parts(["probe"], ["test", "reference"]),
-        "predict": Parts(["probe"], ["reference"]),
+        "validate": (["validation probe"], ["validation reference"]),
+        "test": (["probe"], ["test", "reference"]),
+        "predict": (["probe"], ["reference"]),
     },
 )
 
@@ -85,14 +69,13 @@ class PalmSet(EvaluationSet):
     """A set that several clients' models embed. An image has a row for each model that embeds it.
 
     Attributes:
-        identities: Each row's palm.
-        protocol: How the set validates and tests.
         clients: Their names, which also name their models.
         newcomer: The last client, if it joins only for the test.
         palm_names: The classes, by label.
         conditions: Each client's `device` and `light`, as far as the set tells them.
         one_camera: Whether the clients are a partition of one device's images.
-        blocks: The rows, by the model, the images' role, and the client whose images they are.
+        blocks: The rows, by the model, the images' role, and the client whose images they are. A
+            role is `known` for a class's new image, or `probe` or `reference` for an unseen palm's.
         predicted: Once embedded, the class that each row's model names, or -1.
         branches: How many networks' features lie side by side in an embedding.
         compare: The models' scores of probes (P, D) against references (G, D).
@@ -101,12 +84,14 @@ class PalmSet(EvaluationSet):
     """
 
     identities: Tensor
+    images: Callable[[Sequence[int], int], Tensor] = field()
     protocol: PalmProtocol
     clients: list[str]
     newcomer: str | None
     palm_names: list[str]
     conditions: list[dict[str, str]]
     one_camera: bool
+    image_size: int
     blocks: dict[tuple[str, str, str], range]
     predicted: Tensor = field(default_factory=torch.Tensor)
     branches: int = 1
@@ -152,23 +137,17 @@ class PalmSet(EvaluationSet):
         rows, pairs = torch.cat([probes, references]), {}
         if len(probes) and len(references):
             places = torch.arange(len(rows)).split([len(probes), len(references)])
-            images = torch.cartesian_prod(*places)
-            first, second = self.identities[rows][images].T
-            pairs[self.name] = Pairs(images, first == second, torch.arange(len(images)) % FOLDS)
+            both = torch.cartesian_prod(*places)
+            first, second = self.identities[rows][both].T
+            pairs[self.name] = Pairs(both, first == second, torch.arange(len(both)) % FOLDS)
         else:
             rows = self.main_rows(model)
-        read = self.images
-        plain = EvaluationSet(
-            self.name,
-            self.files_at(rows),
-            self.identities[rows],
-            pairs,
-            self.fingerprint,
-            self.flags,
-            images=read and (lambda places, side: read(rows[list(places)].tolist(), side)),
-            content=self.content,
-        )
-        return plain, rows
+
+        def images(places: Sequence[int], side: int) -> Tensor:
+            return self.images(rows[list(places)].tolist(), side)
+
+        names, palms = self.files_at(rows), self.identities[rows]
+        return EvaluationSet(self.name, names, palms, pairs, flags=self.flags, images=images), rows
 
     def facts(self) -> dict[str, Any]:
         images = {file for client in self.clients for file in self.files_at(self.main_rows(client))}
@@ -208,8 +187,8 @@ def closed_set(predicted: Tensor, labels: Tensor) -> Statistic:
 
 def listed_pairs(scores: Tensor, palms: Tensor) -> Statistic:
     """The equal error rate of scores (T,) between palms (T, 2)."""
-    curves = roc.Roc(scores, palms[:, 0] == palms[:, 1])
-    return Statistic(lambda weights: roc.equal_error_rate(*curves.curve(weights))[:, None], palms)
+    curves = Roc(scores, palms[:, 0] == palms[:, 1])
+    return Statistic(lambda weights: equal_error_rate(*curves.curve(weights))[:, None], palms)
 
 
 def all_pairs(
@@ -239,15 +218,15 @@ def all_pairs(
     searches = tally(hit[enrolled].long(), trials.gather(1, mate[:, None])[enrolled, 0], 2)
 
     def read(far: Tensor, tar: Tensor, weights: Tensor) -> Tensor:
-        tars, counts = [roc.tar_at_far(far, tar, target) for target in fars], searches(weights)
-        return torch.stack([roc.equal_error_rate(far, tar), *tars, counts[:, 1] / counts.sum(1)], 1)
+        tars, counts = [tar_at_far(far, tar, target) for target in fars], searches(weights)
+        return torch.stack([equal_error_rate(far, tar), *tars, counts[:, 1] / counts.sum(1)], 1)
 
     def coarse(weights: Tensor) -> Tensor:
         false, true = (kind(weights).cumsum(1) for kind in kinds)
         return read(false / false[:, -1:], true / true[:, -1:], weights)
 
     once = torch.ones(1, len(palms), dtype=torch.float64)
-    exact, rough = read(*roc.Roc(scores.flatten(), mated.flatten()).curve(), once), coarse(once)
+    exact, rough = read(*Roc(scores.flatten(), mated.flatten()).curve(), once), coarse(once)
     return Statistic(lambda weights: (exact + (coarse(weights) - rough)).clamp(0, 1), palms)
 
 

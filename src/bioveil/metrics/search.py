@@ -11,8 +11,8 @@ from torch import Tensor
 
 from bioveil import _jit
 from bioveil.errors import BioveilError
-from bioveil.metrics import roc
 from bioveil.metrics.bootstrap import Estimate, bootstrap
+from bioveil.metrics.verification import Roc, measurable, tar_at_far
 
 _SCORES_AT_ONCE = 1 << 25
 _QUERIES_AT_ONCE = 1024  # more gain nothing, and PolyProtect expands each into its powers
@@ -81,9 +81,9 @@ def identification_rates(
     without its mate's row. A mated search fails if the mate is not first or is below the threshold.
     """
     rank, mate_score, best_other = (column.cpu() for column in searches)
-    fpirs = roc.measurable(fpirs, len(rank))
+    fpirs = measurable(fpirs, len(rank))
     hits = (rank[:, None] <= torch.tensor(ranks)).double()
-    curves = roc.Roc(
+    curves = Roc(
         torch.cat([mate_score.masked_fill(rank > 1, -torch.inf), best_other]),
         torch.arange(2 * len(rank)) < len(rank),
     )
@@ -92,21 +92,11 @@ def identification_rates(
         rates = [weights @ hits / weights.sum(1, keepdim=True)]
         if fpirs:
             fpir, tpir = curves.curve(weights.repeat(1, 2))
-            rates += [1 - roc.tar_at_far(fpir, tpir, target)[:, None] for target in fpirs]
+            rates += [1 - tar_at_far(fpir, tpir, target)[:, None] for target in fpirs]
         return torch.cat(rates, 1)
 
     names = [*(f"rank{k}" for k in ranks), *(f"fnir@fpir={rate:g}" for rate in fpirs)]
     return dict(zip(names, bootstrap(statistics, identities.cpu().expand(2, -1).T), strict=True))
-
-
-class IdentificationRates:
-    """What bench/search.py calls in place of `identification_rates`."""
-
-    def update(self, searches: Searches, identities: Tensor) -> None:
-        self._given = searches, identities
-
-    def compute(self) -> dict[str, Estimate]:
-        return identification_rates(*self._given)
 
 
 def _block_size(rows: int) -> int:

@@ -1,18 +1,18 @@
-"""1:1 rates: on lists of pairs, within groups of pairs, and on IJB's templates.
+"""ROC curves, and 1:1 rates: of lists of pairs, of groups of pairs, and of IJB's templates.
+
+A score at the threshold is accepted.
 
 R replicates, T pairs, S rates, N images, M templates, P people, F false accept rates.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from scipy import sparse
 from torch import Tensor
 
 from bioveil.errors import BioveilError
-from bioveil.metrics import roc
 from bioveil.metrics.bootstrap import Estimate, bootstrap, columns, draws, intervals
 from bioveil.metrics.protocols import Templates
 
@@ -22,6 +22,53 @@ TEMPLATE_FARS = 0.1, 0.01, 0.001, 1e-4, 1e-5, 1e-6
 _IMAGES_AT_ONCE, _ROWS_AT_ONCE, _BLOCK = 1 << 12, 512, 1 << 16
 _THRESHOLDS = torch.arange(400, dtype=torch.float64) * 0.01
 _BINS = len(_THRESHOLDS) + 1
+
+
+class Roc:
+    """Trials sorted once, for curves under any number of weightings."""
+
+    def __init__(self, scores: Tensor, mated: Tensor) -> None:
+        scores, self._order = scores.sort(descending=True)
+        self._mated = mated[self._order]
+        # No threshold separates equal scores.
+        self._steps = F.pad(scores[1:] != scores[:-1], (0, 1), value=True).nonzero()[:, 0]
+
+    def curve(self, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """False and true accept rates (R, thresholds), from accepting nothing to everything."""
+        if weights is None:
+            weights = torch.ones(1, len(self._order), dtype=torch.float64)
+        weights = columns(weights, self._order)
+        false, true = (
+            F.pad(columns((weights * kind).cumsum(1), self._steps), (1, 0))
+            for kind in (~self._mated, self._mated)
+        )
+        return false / false[:, -1:], true / true[:, -1:]
+
+
+def equal_error_rate(far: Tensor, tar: Tensor) -> Tensor:
+    """Where the line through the curve's points crosses FAR = 1 - TAR. -> (R,)."""
+    gap = far + tar - 1
+    after = (gap < 0).sum(1, keepdim=True).clamp(min=1)
+    before = after - 1
+    share = gap.gather(1, before) / (gap.gather(1, before) - gap.gather(1, after))
+    return torch.lerp(far.gather(1, before), far.gather(1, after), share)[:, 0]
+
+
+def tar_at_far(far: Tensor, tar: Tensor, target: float) -> Tensor:
+    """The highest TAR of any threshold whose FAR is at most `target`. -> (R,)."""
+    return tar.masked_fill(far > target, 0).masked_fill(far.isnan(), torch.nan).amax(1)
+
+
+def check_targets(name: str, targets: Iterable[float]) -> tuple[float, ...]:
+    targets = tuple(targets)
+    if not all(0 < target < 1 for target in targets):
+        raise BioveilError(f"{name} are fractions between 0 and 1, such as 0.01; got {targets}.")
+    return targets
+
+
+def measurable(targets: Iterable[float], non_mated: int) -> list[float]:
+    """The false accept rates that this many trials can show: one error must fit within them."""
+    return [target for target in targets if 1 / non_mated <= target]
 
 
 class Folds:
@@ -66,14 +113,14 @@ def verification_rates(
         raise BioveilError("Some 1:1 scores are not finite, so no rate can be computed.")
     if mated.all() or not mated.any() or len(folds.unique()) < 2:
         raise BioveilError("1:1 rates need mated and non-mated pairs, in two folds or more.")
-    fars = roc.measurable(fars, int((~mated).sum()))
-    curves, binned = roc.Roc(cosines, mated), Folds(cosines, mated, folds)
+    fars = measurable(fars, int((~mated).sum()))
+    curves, binned = Roc(cosines, mated), Folds(cosines, mated, folds)
 
     def statistics(weights: Tensor) -> Tensor:
         far, tar = curves.curve(weights)
         accuracy = binned.accuracies(weights).nanmean(1)
-        tars = [roc.tar_at_far(far, tar, target) for target in fars]
-        return torch.stack([accuracy, roc.equal_error_rate(far, tar), *tars], 1)
+        tars = [tar_at_far(far, tar, target) for target in fars]
+        return torch.stack([accuracy, equal_error_rate(far, tar), *tars], 1)
 
     estimates = bootstrap(statistics, *_resampled(people, len(mated)))
     by_fold = binned.accuracies(torch.ones(1, len(mated)).double())
@@ -169,7 +216,7 @@ def template_cosines(pooled: Tensor, pairs: Tensor) -> Tensor:
 
 
 class TemplateRoc:
-    """`roc.tar_at_far` and its bootstrap over people, without a weight for each of R × T pairs.
+    """`tar_at_far` and its bootstrap over people, without a weight for each of R × T pairs.
 
     A block of sorted non-mated pairs weighs wᵀCw, where C counts its pairs by their two people and
     w is how often each was drawn. Only the block in which a FAR is reached is read pair by pair.
@@ -185,9 +232,6 @@ class TemplateRoc:
         mates, others = order[mated], order[~mated]
         self._mated, self._owners = cosines.numpy()[mates], people[mates, 0]
         self._others, self._people = cosines.numpy()[others], people[others]
-
-    def measurable(self, fars: Sequence[float]) -> list[float]:
-        return roc.measurable(fars, len(self._others))
 
     def tars(self, fars: Sequence[float], times: Tensor | None = None) -> Tensor:
         """With each person drawn `times` (R, P), or else once. -> (R, F)."""
@@ -210,6 +254,8 @@ class TemplateRoc:
 
     def _before_blocks(self, drawn: np.ndarray) -> np.ndarray:
         """The weight of the non-mated pairs before each block, and of all. -> (R, blocks + 1)."""
+        from scipy import sparse  # slow to import, and a search needs none of it
+
         by_person, weights = np.ascontiguousarray(drawn.T), [np.zeros(len(drawn))]
         for start in range(0, len(self._people), _BLOCK):
             people = self._people[start:][:_BLOCK].T

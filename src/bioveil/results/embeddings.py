@@ -1,7 +1,5 @@
 """A set's saved embeddings, which are identified by the weights and by the set."""
 
-import hashlib
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,16 +12,7 @@ from torch import Tensor
 from bioveil import files
 from bioveil.metrics import EvaluationSet, Pairs
 from bioveil.results.records import EMBEDDINGS_FORMAT, Outputs, read_metrics
-
-
-def fingerprint(state: Mapping[str, Any]) -> str:
-    """Of a state dict. Galleries store it, so neither it nor a key's name may change."""
-    digest = hashlib.sha256()
-    for name, tensor in state.items():
-        if isinstance(tensor, Tensor):
-            values = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
-            digest.update(name.encode() + values.numpy().tobytes())
-    return digest.hexdigest()[:32]
+from bioveil.tensors import fingerprint as fingerprint
 
 
 def write_embeddings(
@@ -55,11 +44,10 @@ def find_embeddings(
         return None
     # Release 0.1.0 named the weights by their step alone, and the set only in metrics.json.
     saved = {"weights": weights} | read_metrics(run)["sets"].get(dataset.name, {})
-    saved |= files.read_arrays(path, EMBEDDINGS_FORMAT)
-    stored = saved["step"], saved["weights"], saved.get("fingerprint"), saved["files"].tolist()
-    wanted = step, weights, dataset.fingerprint, list(dataset.files)
-    # Releases up to 0.2.0 stored no digest of the content, so their embeddings prove nothing.
-    if stored != wanted or saved.get("content", "") != dataset.content:
+    saved |= {"content": ""} | files.read_arrays(path, EMBEDDINGS_FORMAT)
+    stored = saved["step"], saved["weights"], saved.get("fingerprint"), saved["content"]
+    same_images = saved["files"].tolist() == list(dataset.files)
+    if not same_images or stored != (step, weights, dataset.fingerprint, dataset.content):
         return None
     return dataset.with_norms(_tensor(saved, "norms")), torch.from_numpy(saved["embeddings"])
 
