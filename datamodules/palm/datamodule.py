@@ -252,9 +252,8 @@ class PalmDataModule(LightningDataModule):
     val_dataloader = test_dataloader = predict_dataloader = train_dataloader
 
     def _read_shots(self) -> tuple[Path, list[Shot]]:
-        return layouts.read_shots(
-            locate(self.root, "folder", self.folder), self.layout, self.label_column
-        )
+        source = locate(self.root, "folder", self.folder)
+        return layouts.read_shots(source, self.layout, self.label_column)
 
     def _read_image(self, shot: Shot) -> Image.Image:
         return read_image(self._folder / shot.file)

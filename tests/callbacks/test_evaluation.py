@@ -112,7 +112,7 @@ def test_embeddings_are_saved_in_order_without_a_samplers_padding(tmp_path):
             return [EvaluationSet("set", list("abcde"), None, {})]
 
         def predict_dataloader(self):
-            return DataLoader([{"index": index} for index in (0, 2, 4, 1, 3, 0)], 3)
+            return DataLoader([{"index": index} for index in (0, 2, 4, 1, 3, 0)], batch_size=3)
 
     class Lookup(LightningModule):
         def predict_step(self, batch):

@@ -7,6 +7,7 @@ import oracle
 import pytest
 import torch
 import torch.nn.functional as F
+from matplotlib.figure import Figure
 from PIL import Image
 from scipy.ndimage import gaussian_filter
 from sklearn.metrics import silhouette_samples
@@ -26,6 +27,12 @@ PEOPLE = EvaluationSet(
     {},
     images=lambda indices, size: IMAGES[indices],
 )
+
+
+@pytest.fixture
+def unrendered(monkeypatch):
+    """Rendering takes most of a figure's time, and the test of a whole run renders each kind."""
+    monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
 
 
 def embeddings(noise):
@@ -90,7 +97,7 @@ def test_umap_keeps_each_person_together_and_repeats(tmp_path):
     assert Image.open(*outputs.uploads.values()).width > 900
 
 
-def test_retrieval_shows_the_worst_ranked_query_of_each_person(tmp_path):
+def test_retrieval_shows_the_worst_ranked_query_of_each_person(tmp_path, unrendered):
     faces, outputs = embeddings(2.5), Outputs(tmp_path)
     Retrieval(queries=2).score(PEOPLE, faces, outputs)
     scores = (faces @ faces[::4].T).numpy()
@@ -105,7 +112,7 @@ def test_retrieval_shows_the_worst_ranked_query_of_each_person(tmp_path):
         assert int(row["hit"]) == (Path(row["query"]).parent == Path(row["result"]).parent)
 
 
-def test_the_channels_numbers_follow_from_the_papers_steps(tmp_path):
+def test_the_channels_numbers_follow_from_the_papers_steps(tmp_path, unrendered):
     outputs = Outputs(tmp_path)
     Channels(images=3, size=16).score(PEOPLE, embeddings(1), outputs)
     measures = {key.split("/", 1)[1]: value for key, value in outputs.measures.items()}
@@ -127,7 +134,7 @@ def test_the_channels_numbers_follow_from_the_papers_steps(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "allowed", "uploads"), [((), False, 0), ((), True, 1), (("synthetic",), False, 1)]
 )
-def test_a_real_face_is_uploaded_only_if_allowed(tmp_path, flags, allowed, uploads):
+def test_a_real_face_is_uploaded_only_if_allowed(tmp_path, unrendered, flags, allowed, uploads):
     outputs = Outputs(tmp_path)
     Retrieval(1, allowed).score(replace(PEOPLE, flags=flags), embeddings(1), outputs)
     assert len(outputs.uploads) == uploads

@@ -229,6 +229,16 @@ def test_a_label_that_holds_two_hands_is_refused(names, message):
         PalmDataModule(".").describe()
 
 
+def test_a_list_of_people_needs_the_column_that_names_the_hand():
+    rows = list(product(("ann", "bob", "cy"), ("Left", "Right"), range(4)))
+    write(".", [f"{number}.png" for number in range(len(rows))])
+    lines = [f"{n}.png,{person},{hand}" for n, (person, hand, _) in enumerate(rows)]
+    Path("hands.csv").write_text("\n".join(["path,subject,hand", *lines]))
+    with pytest.raises(BioveilError, match="left and right"):
+        PalmDataModule(".", folder="hands.csv").describe()
+    assert PalmDataModule(".", folder="hands.csv", label_column="subject+hand").num_classes == 6
+
+
 @pytest.mark.parametrize("layout", [name for name in LAYOUTS if name != "folders"])
 def test_a_published_tree_is_known_by_its_names(layout):
     hands = ["Left Hand/001_1.JPG", "Right Hand/001_1.JPG"] if layout == "iitd" else []
