@@ -83,7 +83,7 @@ class Federation(PalmModel):
         threads: int | None = None,
         head: Component = "softmax",
         private_heads: bool = False,
-        projection: int | Literal["auto"] | None = None,
+        projection: int | Literal["auto"] | None = "auto",
         optimizer: Literal["sgd", "adam"] = "sgd",
         revision: int = 0,
         privacy: Literal["image", "site"] | None = None,

@@ -27,7 +27,7 @@ from bioveil.nn import AdaFace, ArcFace, CosFace, Head
 from bioveil.nn.heads import MarginHead
 from bioveil.nn.palm.decoupled import HED
 from bioveil.nn.palm.predictor import ContrastiveArcFace, Predictor, Softmax, in_head
-from bioveil.results.embeddings import fingerprint
+from bioveil.tensors import exact, fingerprint
 from bioveil.uploads.hfcf import build_encoder
 
 # For one client's model: by part, then for each client's images, its labels and its features.
@@ -265,7 +265,8 @@ class PalmModel(checkpoints.OwnClass):
         known: dict[tuple[str, ...], dict[str, Tensor]] = {}
 
         def embed(index: int, client: Client, part: Part, source: int) -> dict[str, Tensor]:
-            logits, features = predict(client.network, data.images(part, source), self.device)
+            with exact(self.device):
+                logits, features = predict(client.network, data.images(part, source), self.device)
             if not (logits.isfinite().all() and features.isfinite().all()):
                 raise diverged(names[index], client.round)
             return {

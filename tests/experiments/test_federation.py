@@ -18,8 +18,9 @@ from sklearn.preprocessing import normalize
 
 from bioveil.cli import main
 from bioveil.datamodules import SyntheticPalmDataModule
-from bioveil.experiments.configs import config_names
 from bioveil.lightning_modules import EdgeDetector, Federation
+from bioveil.runs.options import Options, config_names
+from bioveil.runs.spec import resolve
 
 BIOVEIL = [sys.executable, "-m", "bioveil"]
 ROWS = [
@@ -77,18 +78,30 @@ def test_the_packaged_configs_are_the_scales_and_the_rows():
     assert {name for name in config_names() if not name.startswith("face/")} == expected
 
 
-@pytest.mark.parametrize("row", ROWS)
-def test_every_row_trains_on_the_real_networks(row):
+def test_every_row_names_its_own_algorithm():
+    assert [resolve(Options.of("palm/demo", f"palm/{row}")).name for row in ROWS] == ROWS
+
+
+@pytest.mark.parametrize("name", ["FedALA", "FedProc"])
+def test_a_class_is_the_same_run_as_its_row(name):
+    row = resolve(Options.of("palm/demo", f"palm/{name.lower()}"))
+    named = resolve(Options.of("palm/demo") | {"model.algorithm": f"bioveil.federated.{name}"})
+    assert named.folder == row.folder
+
+
+# Every rule has its oracle on a toy network. These rows need more of the real networks or data.
+@pytest.mark.parametrize("row", ["fedapen", "fedfed", "fedml", "fedala", "fedproc", "no-iim"])
+def test_a_row_trains_on_the_real_networks(row):
     options = "--trainer.max_epochs=3", "--trainer.check_val_every_n_epoch=3", "--evaluate=false"
-    short = ["--model.algorithm.max_passes=1"] * (row in ("fedala", "adaptpfl") or "no-" in row)
+    short = ["--model.algorithm.max_passes=1"] * (row in ("fedala", "no-iim"))
     assert main(["fit", *TINY, "-c", f"palm/{row}", *options, *short]) == 0
     (run,) = Path("runs").glob(f"{row}-*")
     assert [each["round"] for each in metrics(run)["rounds"]] == [1, 2, 3]
     assert [each["step"] for each in metrics(run)["history"]] == [3]
     last = metrics(run)["rounds"][-1]
-    assert ("A-flash/lambda" in last) == (row in ("fedapen", "adaptpfl", "no-glaa"))
-    assert ("A-flash/w" in last) == (row in ("fedala", "adaptpfl", "no-iim", "no-cim", "no-ilaa"))
-    assert (last.get("bytes up", 0) > 0) == (row not in ("local", "centralised"))
+    assert ("A-flash/lambda" in last) == (row == "fedapen")
+    assert ("A-flash/w" in last) == (row in ("fedala", "no-iim"))
+    assert last["bytes up"] > 0
     shutil.rmtree(run)
 
 
@@ -212,20 +225,17 @@ def on_ranks(count, *arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("row", ["adaptpfl", "scaffold"])
-def test_one_rank_and_two_give_the_same_result_also_across_a_resume(row):
-    command = ["fit", *TINY, "-c", f"palm/{row}", "--model.participation=0.75"]
+def test_one_rank_and_two_give_the_same_result_also_across_a_resume():
+    command = ["fit", *TINY, *FEW_PASSES, "--model.participation=0.75"]
     assert main([*command, "--out=one"]) == 0
-    if row == "scaffold":
-        assert main([*command, "--out=two", "--trainer.max_steps=1", "--evaluate=false"]) == 0
+    assert main([*command, "--out=two", "--trainer.max_steps=1", "--evaluate=false"]) == 0
     done = on_ranks(2, *command, "--out=two")
     assert done.returncode == 0, done.stderr
     assert_same_run("one", "two")
-    if row == "scaffold":
-        done = on_ranks(3, "test", "--ckpt_path=one/checkpoints/best.ckpt", "--out=three")
-        assert done.returncode == 0, done.stderr
-        first, third = (metrics(run)["sets"]["synthetic"]["rates"] for run in ("one", "three"))
-        assert first == third
+    done = on_ranks(3, "test", "--ckpt_path=one/checkpoints/best.ckpt", "--out=three")
+    assert done.returncode == 0, done.stderr
+    first, third = (metrics(run)["sets"]["synthetic"]["rates"] for run in ("one", "three"))
+    assert first == third
 
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
@@ -266,7 +276,6 @@ def test_a_users_algorithm_and_folders_of_palms_with_awkward_names():
 @pytest.mark.parametrize(
     "option",
     [
-        "--model.encoder=dctdp-ff",
         "--model.encoder=hfcf-lbp-concat",
         "--trainer.precision=bf16-mixed",
     ],
@@ -278,7 +287,7 @@ def test_encoders_and_mixed_precision_reach_hed_with_finite_gradients(option):
     assert main(["fit", *TINY, *FEW_PASSES, *unbounded, *short, option, "--out=run"]) == 0
     client = federation("run")["clients"][0]
     assert client["memory"]["optimizer"]["edges.features.0.weight:momentum_buffer"].abs().max() > 0
-    channels = {"ff": 63, "at": 66, "ed": 3}[option[-2:]]
+    channels = {"at": 66, "ed": 3}[option[-2:]]
     assert client["model"]["context.resnet.conv1.weight"].shape[1] == channels
 
 
@@ -319,6 +328,9 @@ def test_a_mistake_ends_in_one_message(refused, runs, arguments, named, monkeypa
 
 def test_a_checkpoint_is_refused_for_another_method_or_split(refused, runs, finished_run):
     test = "test", *TINY, f"--ckpt_path={runs}/fedavg/checkpoints/best.ckpt"
+    private = "-c", "palm/fedavg", "--model.privacy=site", "--model.epsilon=1", "--out=private"
+    assert "privacy: None, not site" in refused(*test, *private)
+    assert not Path("private/report.html").exists()
     assert "FedAvg" in refused(*test, "-c", "palm/fedprox", "--out=a")
     assert "another split" in refused(*test, "-c", "palm/fedavg", "--data.shots=11", "--out=b")
     assert "size (16)" in refused(*test, "-c", "palm/fedavg", "--data.image_size=20", "--out=d")

@@ -14,8 +14,6 @@ from toy import LR, Data, Network, assert_close, entropy, federate, forward, gra
 
 from bioveil.audit.auditor import judge_job
 from bioveil.errors import BioveilError
-from bioveil.experiments.experiment import parse
-from bioveil.experiments.options import Options
 from bioveil.federated import (
     Centralised,
     FedALA,
@@ -30,7 +28,9 @@ from bioveil.federated import (
     privacy,
 )
 from bioveil.federated.client import Images, Settings
-from bioveil.runs.folder import RunFolder
+from bioveil.runs.options import Options
+from bioveil.runs.run import Run
+from bioveil.runs.spec import resolve
 
 IMAGE, SITE = ({"privacy": unit, "epsilon": 8.0} for unit in ("image", "site"))
 
@@ -287,6 +287,6 @@ def test_a_name_that_flower_has_dropped_is_not_patched_in_silence():
 
 def test_a_judge_goes_without_the_runs_defences():
     defended = {"model.privacy": "image", "model.epsilon": 1, "model.secure_aggregation": True}
-    cli = parse("fit", Options.of("palm/demo", "palm/fedavg") | defended)
-    options = judge_job(cli, RunFolder(Path("run"))).config["model"]["init_args"]
+    spec = resolve(Options.of("palm/demo", "palm/fedavg") | defended)
+    options = judge_job(spec, Run(Path("run"))).spec.model_options
     assert [options[name.removeprefix("model.")] for name in defended] == [None, None, False]

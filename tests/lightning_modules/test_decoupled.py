@@ -147,7 +147,7 @@ def federation(**options):
 
 def test_a_claim_comes_from_what_the_checkpoint_spent():
     def palms(batch_size=16):
-        return SyntheticPalmDataModule(palms=2, public_palms=0, open_palms=0, batch_size=batch_size)
+        return SyntheticPalmDataModule(palms=4, public_palms=0, open_palms=0, batch_size=batch_size)
 
     private = {"privacy": "image", "epsilon": 8.0}
     assert federation(**private).defences == []

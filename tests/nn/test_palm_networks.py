@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from bioveil.errors import BioveilError
 from bioveil.nn.palm.decoupled import HED, DecoupledNetwork, balanced_edge_loss, mmd
 from bioveil.nn.palm.predictor import Predictor, standardise
-from bioveil.nn.pixels import warn_of_range
+from bioveil.tensors import check_range
 from bioveil.transforms import Encoder
 
 
@@ -80,10 +80,10 @@ def test_pixels_in_the_other_range_get_a_warning():
     images, predictor = torch.rand(2, 3, 16, 16), Predictor(3, "resnet18-narrow").eval()
     decoupled = DecoupledNetwork(HED("vgg-narrow"), predictor, predictor)
     for network in predictor, decoupled:
-        with pytest.warns(UserWarning, match=r"palm network takes pixels in 0\.\.1.*Divide"):
+        with pytest.raises(BioveilError, match=r"palm network takes pixels in 0\.\.1.*Divide"):
             network(255 * images)
-    with pytest.warns(UserWarning, match=r"The face network takes pixels in 0\.\.255.*Multiply"):
-        warn_of_range(images, 255, "The face network")
+    with pytest.raises(BioveilError, match=r"The face network takes pixels in 0\.\.255.*Multiply"):
+        check_range(images, 255, "The face network")
 
     spike = torch.zeros(2, 3, 64, 64)
     spike[..., 0, 0] = 1
@@ -92,7 +92,7 @@ def test_pixels_in_the_other_range_get_a_warning():
         for shared in standardise(spike), standardise(images) + 3 * torch.randn_like(images):
             predictor(shared)  # as FedFed's features are
         for fine in 255 * images, 0 * images, images.round().byte(), images[:0], images.to("meta"):
-            warn_of_range(fine, 255, "The face network")
+            check_range(fine, 255, "The face network")
 
 
 def test_weights_that_cannot_be_had_or_that_run_code_are_refused():

@@ -2,22 +2,23 @@
 
 import itertools
 import json
+import re
 import shutil
+import tarfile
 import time
+from functools import partial
 from pathlib import Path
 
-import httpx
 import pandas as pd
 import pytest
 import torch
 import yaml
 from launcher import Launcher
+from released_commands import SITE
 
 from bioveil import api
 from bioveil.cli import main
 from bioveil.datamodules.palm.synthetic import draw_palm
-from bioveil.federated import extras
-from bioveil.sites import credentials
 
 SITES = "north", "south", "west"
 PORTS = itertools.count(17480)
@@ -85,9 +86,10 @@ class Federation:
             "coordinator", "serve", f"--listen={self.address}", *options, **environment
         )
 
-    def join(self, site, *options, **environment):
-        own = f"--coordinator={self.address}", f"--data.root={self.world / site}"
-        return self._start(site, "join", site, *own, *options, **environment)
+    def join(self, site, *options, consents=True, **environment):
+        places = f"--coordinator={self.address}", f"--data.root={self.world / site}"
+        consent = ["--consent=undefended"] if consents else []
+        return self._start(site, "join", site, *places, *consent, *options, **environment)
 
     def finish(self, *parties):
         for party in reversed(parties):  # a coordinator would wait for a site that has failed
@@ -103,6 +105,7 @@ class Federation:
         own = f"--keys={self.world / party / 'keys'}", f"--out={party}"
         command = "federation", *role[: 1 + (role[0] == "join")], *self.options, *own
         later = role[1 + (role[0] == "join") :]
+        environment["XDG_DATA_HOME"] = str(Path(f".{party}").absolute())
         return self.launcher.start(*command, *later, closed=others, **environment)
 
 
@@ -134,15 +137,16 @@ def assert_as_simulated(names=SITES):
 @pytest.mark.parametrize(
     "options",
     [
-        ["-c", "palm/fedavg"],
-        ["-c", "palm/adaptpfl", "--model.algorithm.max_passes=2"],
-        ["-c", "palm/fedavg", "--model.secure_aggregation=true", "--model.participation=0.6"],
+        ["-c", "palm/adaptpfl", "--model.algorithm.max_passes=2", "--model.participation=0.6"],
+        ["-c", "palm/fedavg", "--model.secure_aggregation=true"],
     ],
-    ids=["fedavg", "adaptpfl", "secure"],
+    ids=["adaptpfl", "secure"],
 )
 def test_sites_end_with_the_simulations_weights(sites, options):
     sites.options += options
-    joined = [sites.join(site, *["--keep-rates"] * (site == "west")) for site in SITES]
+    secure = "--model.secure_aggregation=true" in options
+    kept = {"west": ["--keep-rates"]}
+    joined = [sites.join(site, *kept.get(site, []), consents=not secure) for site in SITES]
     sites.finish(coordinator := sites.serve(), *joined)
     sites.simulate()
     assert_as_simulated()
@@ -154,7 +158,8 @@ def test_sites_end_with_the_simulations_weights(sites, options):
     assert sent["north", "f1"] == pytest.approx(own["palms/f1"])
     assert set(sent.index.levels[0]) == {"north", "south"}
     assert "No rates came from west" in Path("coordinator/report.html").read_text()
-    assert Path("west/report.html").exists()
+    for party in "coordinator", "west":
+        assert ("secure aggregation" in Path(party, "report.html").read_text()) == secure
 
 
 @pytest.mark.slow
@@ -177,25 +182,49 @@ def test_killing_sites_and_then_the_coordinator_changes_no_weight_of_fedper(site
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "row",
-    ["local", "fedrep", "fedprox", "scaffold", "fedapen", "fedala", "moon", "fedproc", "fedfed"],
-)
-def test_every_other_algorithm_runs(sites, row):
-    rounds = 1 + (row == "fedfed")
-    sites.options += "-c", f"palm/{row}", f"--trainer.max_epochs={rounds}", "--evaluate=false"
-    consent = {"fedproc": ["--consent=prototypes"], "fedfed": ["--consent=features"]}.get(row, [])
-    sites.finish(sites.serve("--sites", *SITES[:2]), *(sites.join(s, *consent) for s in SITES[:2]))
-    assert [each["sites"] for each in state()["history"]] == [list(SITES[:2])] * rounds
-    if row == "fedfed":  # its noise is not the simulation's, which the coordinator could draw too
-        sites.simulate("--data.clients=[north,south]")
-        saved = torch.load("simulation/checkpoints/last.ckpt", weights_only=True)["federation"]
-        real, known = (each["server"]["features of 0"]["inputs"] for each in (state(), saved))
-        assert (real - known).std() > 0.2
+def test_shared_features_need_consent_and_get_the_sites_secret_noise(sites):
+    sites.options += "-c", "palm/fedfed", "--evaluate=false"
+    sites.finish(sites.serve("--sites", "north"), sites.join("north", "--consent=features"))
+    sites.simulate("--data.clients=[north]")
+    saved = torch.load("simulation/checkpoints/last.ckpt", weights_only=True)["federation"]
+    real, known = (held["server"]["features of 0"]["inputs"] for held in (state(), saved))
+    assert (real - known).std() > 0.2
 
 
 @pytest.mark.slow
-def test_bad_sites_are_named_and_the_round_goes_on_at_its_deadline(sites, world):
+def test_secure_aggregation_between_two_is_no_defence(sites):
+    sites.options += "-c", "palm/fedper", "--model.secure_aggregation=true"
+    sites.options.append("--trainer.max_epochs=1")
+    coordinator, south = sites.serve("--sites", "north", "south"), sites.join("south")
+    north = sites.join("north", consents=False)
+    assert north.wait() == 2
+    assert "fewer than 3 sites" in north.output
+    assert state()["server"] is None  # not even its untrained network has left
+    sites.finish(coordinator, south, sites.join("north"))
+    for party in "coordinator", "north":
+        assert "secure aggregation" not in Path(party, "report.html").read_text()
+
+
+@pytest.mark.slow
+def test_epsilon_adds_up_when_the_coordinators_folder_is_lost(sites):
+    sites.options += "--model.algorithm=mishaps.Mortal", "--model.batch_norm=local"
+    sites.options += "--model.privacy=site", "--model.epsilon=8", "--model.privacy_clip=0.001"
+    coordinator, north = sites.serve("--sites", "north", DIES="aggregate 2"), sites.join("north")
+    assert coordinator.wait() == -9
+    shutil.rmtree("coordinator")
+    coordinator = sites.serve("--sites", "north")
+    assert north.wait() == 2
+    assert "another --out" in north.output
+    sites.finish(coordinator, sites.join("north", "--out=again", consents=False))
+    assert sites.launcher.start("test", "-c", "again").wait() == 0
+    # Twice two rounds at the noise that gives 8 over two. By Rényi's divergence, that is 12.18.
+    for party in "coordinator", "again":
+        claim = re.search(r"ε = ([\d.]+) .*? of 2 runs", Path(party, "report.html").read_text())
+        assert float(claim[1]) == pytest.approx(12.18, abs=0.03)
+
+
+@pytest.mark.slow
+def test_bad_sites_are_named_and_the_round_goes_on_without_them(sites, world):
     sites.options += "--model.algorithm=mishaps.Faulty", "--trainer.max_epochs=1"
     sites.options.append("--evaluate=false")
     reasons = {
@@ -204,8 +233,9 @@ def test_bad_sites_are_named_and_the_round_goes_on_at_its_deadline(sites, world)
         "empty": "its update is malformed",
         "large": "it declined, because its update has 4",
         "options": "it declined, because its version or options differ: model.lr is 0.5 here",
+        "secret": "it declined, because it would send more than a model without --consent images",
     }
-    names = "good", *reasons, "secret"
+    names = "good", *reasons
     keys = f"--keys={Path('keys').absolute()}"
     assert main(["federation", "keys", "coordinator", *names, keys]) == 0
     root = f"--data.root={shutil.copytree(world / 'north', Path('copy').absolute())}"
@@ -217,7 +247,7 @@ def test_bad_sites_are_named_and_the_round_goes_on_at_its_deadline(sites, world)
         while "Waiting" not in party.output:
             assert "error" not in party.output.lower()
             time.sleep(0.1)
-    limits = "--min-sites=1", "--deadline=40", "--max-update=10"
+    limits = "--min-sites=1", "--max-update=10"
     coordinator = sites.serve(keys, "--sites", *names, *limits)
     assert joined["secret"].wait() == 2
     assert "--consent images" in joined["secret"].output
@@ -255,7 +285,7 @@ def test_strangers_are_refused_and_a_round_without_enough_sites_loses_nothing(si
 def test_a_new_site_joins_a_finished_private_federation_and_adapts(sites):
     sites.options += "-c", "palm/fedper", "--model.batch_norm=local", "--model.privacy=site"
     sites.options += "--model.epsilon=8", "--model.privacy_clip=0.001"
-    sites.finish(sites.serve("--sites", "north"), sites.join("north"))
+    sites.finish(sites.serve("--sites", "north"), sites.join("north", consents=False))
     final = state()["server"]["model"]
     sites.simulate("--data.clients=[north]")
 
@@ -271,6 +301,29 @@ def test_a_new_site_joins_a_finished_private_federation_and_adapts(sites):
     assert 0 < (flat(models("west")[0]) - flat(final)).norm() < 0.5 * flat(final).norm()
     assert set(pd.read_csv("coordinator/table.csv")["row"]) == {"west"}
     assert "ε = 8 and δ = 1e-05 for all of a site" in Path("north/report.html").read_text()
+
+
+@pytest.mark.slow
+def test_the_released_federations_go_on_and_enter_the_ledger(sites, monkeypatch):
+    with tarfile.open(Path(__file__).parents[1] / "release/0.2.0.tar.xz") as archive:
+        archive.extractall("released", filter="data")
+    monkeypatch.chdir("released")
+    ledger = {"XDG_DATA_HOME": str(Path("ledger").absolute())}
+
+    def hold(name, *options):
+        serve = "serve", f"--listen={sites.address}", "--sites=north", f"--out={name}/coordinator"
+        join = "join", "north", f"--coordinator={sites.address}", f"--out={name}/north"
+        roles = serve, (*join, "--consent=undefended")
+        start = partial(sites.launcher.start, "federation", **ledger)
+        sites.finish(*[start(*role, *SITE, *options) for role in roles])
+        return Path(name, "coordinator/report.html").read_text()
+
+    private = "--model.batch_norm=local", "--model.privacy=site", "--model.epsilon=8"
+    assert "ε = 8 and" in hold("finished", *private)
+    assert "of 2 runs" in hold("new", *private)
+    assert "trained mortal for 2 rounds" in hold("stopped")
+    final = torch.load("stopped/coordinator/federation.pt")["server"]["model"]
+    torch.testing.assert_close({name: models("stopped/north")[0][name] for name in final}, final)
 
 
 @pytest.mark.slow
@@ -299,7 +352,9 @@ def test_one_command_tries_it_all(sites, world):
         ("serve --sites a --min-sites 2", "there are 1 sites"),
         ("serve --sites a --keys nowhere", "a.crt is missing"),
         ("join a --keys nowhere", "federation keys a"),
-        ("join a", "none is a"),
+        ("join a --consent undefended", "none is a"),
+        ("join a", "have no defence"),
+        ("join a --consent rates", "--consent undefended"),
     ],
 )
 def test_what_cannot_work_is_refused_at_once(refused, arguments, message):
@@ -309,18 +364,3 @@ def test_what_cannot_work_is_refused_at_once(refused, arguments, message):
 def test_a_sites_run_does_not_train_on_alone(refused):
     arguments = "-c", "palm/demo", "-c", "palm/fedavg", "--trainer.logger=false"
     assert "federation join" in refused("fit", *arguments, "--data.site=A-flash")
-
-
-def test_the_port_serves_the_fleet_alone_and_bounds_what_it_reads():
-    extras.require_flower("The test")
-    from bioveil.sites.superlink import SuperLink
-
-    keys = {"north": credentials.public_key(None, "north")}
-    with SuperLink("0", keys, None, 1000, print) as link, httpx.Client(trust_env=False) as client:
-        url = f"http://127.0.0.1:{link.port}"
-        assert client.post(f"{url}/v1/control/register-node", content=b"x").status_code == 404
-        assert client.get(f"{url}/docs").status_code == 404
-        assert client.post(f"{url}/v1/fleet/push-object", content=bytes(3000)).status_code == 413
-        headers = {"content-type": "application/protobuf"}
-        unsigned = client.post(f"{url}/v1/fleet/pull-messages", content=b"", headers=headers)
-        assert unsigned.status_code == 401

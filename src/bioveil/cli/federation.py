@@ -1,13 +1,18 @@
 """`bioveil federation`: a coordinator, a site, their keys, or all of them on one machine."""
 
 import argparse
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from bioveil.cli.console import quieten_lightning
-
-if TYPE_CHECKING:
-    from bioveil.experiments.options import Options
+from bioveil import files
+from bioveil._addresses import LOOPBACK
+from bioveil.errors import BioveilError
+from bioveil.runs.options import Options
 
 _ADDRESS = "127.0.0.1:7480"
 _CONFIGS = "The other arguments are those of `bioveil fit`: -c CONFIG ..., --out and any option."
@@ -66,8 +71,8 @@ def add_roles(parser: argparse.ArgumentParser) -> None:
             action="append",
             default=[],
             metavar="WHAT",
-            help="allow sending this too: fedfed's features, fedproc's prototypes, or rates under "
-            "differential privacy",
+            help="allow sending this: `undefended` updates, fedfed's `features`, fedproc's "
+            "`prototypes`, or `rates` under differential privacy",
         )
     text = "make a party's private .pem file and its public .crt; no file is overwritten"
     keys = roles.add_parser("keys", help=text, description=text)
@@ -88,12 +93,10 @@ def _keys(options: argparse.Namespace) -> None:
     print("A .pem file stays with its owner. Send the .crt file to the other side.")
 
 
-def _begin(options: argparse.Namespace) -> "Options":
-    from bioveil.experiments.options import Options
+def _begin(options: argparse.Namespace) -> Options:
     from bioveil.federated import extras
 
     extras.require_flower("A federation of real sites")
-    quieten_lightning()
     return Options.typed(options.rest)
 
 
@@ -117,6 +120,53 @@ def _join(options: argparse.Namespace) -> None:
 
 def _try(options: argparse.Namespace) -> None:
     asked = _begin(options)
-    from bioveil.sites import rehearsal
+    from bioveil.runs.build import build
+    from bioveil.runs.identity import short_hash
+    from bioveil.runs.jobs import BIOVEIL
+    from bioveil.runs.spec import resolve
+    from bioveil.sites import credentials, site, wire
 
-    print(f"Each site's model and report are in {rehearsal.run(asked, options.consent)}.")
+    shared = asked.without("out")
+    spec = resolve(shared)
+    wire.terms(spec)
+    names = build(spec).datamodule.client_names
+    default = spec.runs / f"sites-{spec.name}-{short_hash(spec.config)}"
+    folder = Path(asked.get("out") or default).expanduser()
+    credentials.make(folder / "keys", [credentials.COORDINATOR, *names])
+    with socket.create_server((LOOPBACK, 0)) as free:
+        address = f"{LOOPBACK}:{free.getsockname()[1]}"
+    # Nothing leaves this machine, so a trial needs no defence, and keeps a ledger of its own.
+    consent = [f"--consent={what}" for what in (*options.consent, site.UNDEFENDED)]
+    environment = os.environ | {"XDG_DATA_HOME": str(folder.absolute() / ".data")}
+    roles = {credentials.COORDINATOR: ["serve", f"--listen={address}", "--sites", *names]}
+    roles |= {name: ["join", name, f"--coordinator={address}", *consent] for name in names}
+
+    with files.private(folder), ExitStack() as stack:
+        running = {}
+        for name, role in roles.items():
+            places = f"--keys={folder / 'keys'}", f"--out={folder / name}"
+            command = [*BIOVEIL, "federation", *role, *places, *shared.arguments()]
+            log = stack.enter_context((folder / f"{name}.log").open("w")) if name in names else None
+            process = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
+            running[name] = stack.enter_context(process)
+            stack.callback(process.kill)
+        print(f"Each site's output goes to its .log file in {folder}.", file=sys.stderr)
+        _wait_for(running, folder)
+    print(f"Each site's model and report are in {folder}.")
+
+
+def _wait_for(running: dict[str, subprocess.Popen[bytes]], folder: Path) -> None:
+    """Return when all parties have finished, or raise as soon as one has failed."""
+    while True:
+        statuses = {name: process.poll() for name, process in running.items()}
+        for name in filter(statuses.get, statuses):
+            log = folder / f"{name}.log"
+            if not log.exists():
+                raise BioveilError("The coordinator has stopped, for the reason above.")
+            last = log.read_text(errors="replace").strip().rpartition("\n")[2]
+            raise BioveilError(
+                f"The site {name} has stopped: {last.removeprefix('bioveil: error: ')}"
+            )
+        if None not in statuses.values():
+            return
+        time.sleep(0.1)

@@ -3,6 +3,7 @@
 import sys
 import time
 import uuid
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,26 +12,33 @@ from typing import Any, TypeVar
 import torch
 from flwr.app import RecordDict
 
-from bioveil import files
+from bioveil import files, rates
 from bioveil.errors import BioveilError, require_at_least
-from bioveil.experiments.experiment import ON_ONE_CPU, parse
-from bioveil.experiments.options import Options
-from bioveil.federated import Message, Upload, secure_sum
+from bioveil.federated import Algorithm, Message, Upload, privacy, secure_sum
+from bioveil.federated.client import Settings
 from bioveil.federated.server import draw
-from bioveil.runs.folder import RunFolder
+from bioveil.lightning_modules import Federation
+from bioveil.metrics.bootstrap import Estimate
+from bioveil.metrics.protocols import flagged
+from bioveil.reports.documents import Document
 from bioveil.runs.identity import short_hash
-from bioveil.sites import credentials, report, updates, wire
+from bioveil.runs.options import Options
+from bioveil.runs.run import Run
+from bioveil.runs.spec import RunSpec, resolve
+from bioveil.sites import credentials, wire
 from bioveil.sites.superlink import SuperLink
 from bioveil.sites.wire import Letter
+from bioveil.upgrade import upgrade
 
 T = TypeVar("T")
-STATE_FORMAT, STATE_FILE = 1, "federation.pt"
+STATE_FORMAT, STATE_FILE = 2, "federation.pt"
+_RELEASED_VERSION = {"bioveil's version": "0.2.0, wire format 1"}  # a term in format 1
 _SECURE_ATTEMPTS = 3
 
 
 @dataclass(frozen=True)
 class Service:
-    """`bioveil federation serve --help` explains each."""
+    """The options of `bioveil federation serve`, whose --help explains them."""
 
     listen: str
     keys: Path | None = None
@@ -46,49 +54,67 @@ class Service:
 
 
 def serve(options: Options, service: Service) -> str:
-    """Returns the report as text."""
+    """Hold the federation to its end, and return its report as text."""
     names = credentials.site_names(service.keys, service.sites)
     if (service.least or 0) > len(names):
         raise BioveilError(f"--min-sites is {service.least}, and there are {len(names)} sites.")
     keys = {name: credentials.public_key(service.keys, name) for name in names}
     certificate = service.keys and credentials.own_file(service.keys, credentials.COORDINATOR)
-    cli = parse("fit", options.without("out") | ON_ONE_CPU)
-    terms = wire.terms(cli)
-    if cli.model.settings.secure_aggregation and cli.model.settings.drawn(len(names)) < 2:
+    spec = resolve(options.without("out"))
+    terms = wire.terms(spec)
+    algorithm = Federation.algorithm_of(spec.model_options)
+    settings = Federation.settings_of(spec.model_options | {"rounds": terms["trainer.max_epochs"]})
+    if settings.secure_aggregation and settings.drawn(len(names)) < 2:
         raise BioveilError("Secure aggregation needs two sites or more in each round.")
-    default = cli.runs / f"coordinator-{cli.task.name(cli.model)}-{short_hash(terms)}"
-    folder = Path(options.get("out") or default).expanduser()
-    state = _read_state(folder, terms)
-    state["sites"] += [name for name in names if name not in state["sites"]]
+    folder = Path(options.get("out") or _default_folder(spec, terms)).expanduser()
     link = SuperLink(service.listen, keys, certificate, round(1e6 * service.limit), _say)
-    with RunFolder(folder).locked(), link:
+    with link, Run(folder).locked():
+        state = _read_state(folder, terms)
+        state["sites"] += [name for name in names if name not in state["sites"]]
         _say(f"The coordinator listens on port {link.port}, for {', '.join(names)}.")
-        _Rounds(cli.model, service, names, link, state).hold(folder / STATE_FILE)
-    return report.write(folder, cli.model, state)
+        _Rounds(algorithm, settings, service, names, link, state).hold(folder / STATE_FILE)
+    return _write_report(folder, algorithm, settings, state)
+
+
+def _default_folder(spec: RunSpec, terms: dict[str, Any]) -> Path:
+    released = spec.runs / f"coordinator-{spec.name}-{short_hash(terms | _RELEASED_VERSION)}"
+    if released.exists():
+        return released
+    return spec.runs / f"coordinator-{spec.name}-{short_hash(terms)}"
 
 
 def _read_state(folder: Path, terms: dict[str, Any]) -> dict[str, Any]:
-    if not (path := folder / STATE_FILE).exists():
-        if taken := [name for name in ("report.html", "table.csv") if (folder / name).exists()]:
-            raise BioveilError(f"{folder} is not a coordinator's, but has {taken[0]}.")
+    path = folder / STATE_FILE
+    if not path.exists():
+        for name in "report.html", "table.csv":
+            if (folder / name).exists():
+                raise BioveilError(f"{folder} is not a coordinator's, but has {name}.")
         new = {"format": STATE_FORMAT, "id": uuid.uuid4().hex, "terms": terms, "sites": []}
-        return new | {"server": None, "palms": None, "history": [], "reports": {}}
+        return new | {"server": None, "palms": None, "history": [], "reports": {}, "spent": {}}
     try:
         state: dict[str, Any] = torch.load(path, weights_only=True)
         version = state["format"]
     except Exception as error:  # a damaged pickle can raise nearly anything
         raise BioveilError(f"{path} is damaged. Restore it, or choose another --out.") from error
     files.check_format(path, version, STATE_FORMAT)
-    if changed := wire.differences(terms, state["terms"], "there"):
+    stored = {name: term for name, term in state["terms"].items() if name not in _RELEASED_VERSION}
+    changed = wire.differences(terms, upgrade(stored), "there")
+    if changed:
         raise BioveilError(f"{folder} holds another federation: {changed}. Choose another --out.")
-    return state
+    return {"spent": {}} | state | {"format": STATE_FORMAT, "terms": terms}
 
 
 class _Rounds:
     def __init__(
-        self, model: Any, service: Service, names: list[str], link: SuperLink, state: dict[str, Any]
+        self,
+        algorithm: Algorithm,
+        settings: Settings,
+        service: Service,
+        names: list[str],
+        link: SuperLink,
+        state: dict[str, Any],
     ) -> None:
-        self._algorithm, self._settings = model.algorithm, model.settings
+        self._algorithm, self._settings = algorithm, settings
         self._service, self._names, self._link, self._state = service, names, link, state
         self._places = {name: place for place, name in enumerate(state["sites"])}
 
@@ -101,7 +127,7 @@ class _Rounds:
                 torch.save(state, temporary)
 
         def keep(name: str, letter: Letter) -> None:
-            state["reports"][name] = updates.rates(letter)
+            state["reports"][name] = wire.rates(letter)
             save()
 
         save()
@@ -113,16 +139,19 @@ class _Rounds:
         while self._done < self._settings.rounds:
             self._round()
             save()
-        if waiting := [name for name in names if name not in state["reports"]]:
+        waiting = [name for name in names if name not in state["reports"]]
+        if waiting:
             _say(f"Waiting for {', '.join(waiting)} to finish.")
             self._ask("round", waiting, waiting, 0, keep)
 
     def _await_sites(self) -> None:
         """People start their sites hours apart, so no deadline runs until enough are here."""
         named: list[str] = []
-        while len(online := self._link.online()) < (self._service.least or len(self._names)):
-            if named != (named := [name for name in self._names if name not in online]):
-                _say(f"Waiting for {', '.join(named)} to connect.")
+        while len(self._link.online()) < (self._service.least or len(self._names)):
+            absent = [name for name in self._names if name not in self._link.online()]
+            if absent and absent != named:
+                _say(f"Waiting for {', '.join(absent)} to connect.")
+            named = absent
             time.sleep(0.1)
 
     @property
@@ -133,70 +162,99 @@ class _Rounds:
         """The first site builds the network, since only a site knows how many palms there are."""
 
         def read(_: str, letter: Letter) -> Letter:
-            updates.check_finite(letter.message)
+            wire.check_finite(letter.message)
             return letter
 
         _say(f"Asking {self._names[0]} for the untrained network.")
         for letter in self._ask("start", self._names[:1], self._names[:1], 1, read).values():
             palms = letter.header.get("palms")
-            self._state |= {"server": letter.message, "first": updates.shapes(letter.message)}
-            self._state["palms"] = palms and updates.printable(palms)
+            self._state |= {"server": letter.message, "first": wire.shapes(letter.message)}
+            self._state["palms"] = palms and wire.printable(palms)
 
     def _round(self) -> None:
-        state, began, secure = self._state, time.monotonic(), self._settings.secure_aggregation
-        drawn = draw(
-            self._settings, state["terms"]["seed_everything"], self._done, len(self._names)
-        )
+        state, began, settings = self._state, time.monotonic(), self._settings
+        drawn = draw(settings, state["terms"]["seed_everything"], self._done, len(self._names))
         chosen = [self._names[place] for place in drawn]
-        least = max(1 + secure, min(self._service.least or len(chosen), len(chosen)))
+        least = self._service.least or 0
+        if settings.secure_aggregation and least:
+            least = max(least, privacy.FEWEST_SUMMED)
+        least = min(least or len(chosen), len(chosen))
 
-        def read(name: str, letter: Letter) -> Upload:
-            updates.check_shapes(letter.message, state["first"])
-            updates.check_finite(letter.message)
-            return Upload(self._places[name], updates.size(letter), letter.message)
-
-        def refuse(upload: Upload) -> None:
-            _say(f"The site {state['sites'][upload.client]} is refused: its update is malformed.")
-
-        uploads: list[Upload] = []
-        for _ in range(_SECURE_ATTEMPTS if secure else 1):
-            uploads = sorted(self._ask("round", self._names, chosen, least, read).values())
-            if not secure or len(uploads) < least or (uploads := self._secure_mean(uploads, least)):
-                break
-        clients, changes = len(self._names), Message()
+        changes, uploads = Message(), self._uploads(chosen, least)
         if len(uploads) >= least:
-            changes, uploads = updates.aggregate(
-                self._algorithm, state["server"], uploads, clients, refuse
-            )
+            changes, uploads = self._aggregate(uploads)
         counted = [state["sites"][upload.client] for upload in uploads]
         missing = ", ".join(name for name in chosen if name not in counted)
         if len(uploads) < least:
             raise BioveilError(
                 f"Round {self._done + 1} needs {least} sites, and got no usable update from "
-                f"{missing or 'a second'} within the deadline. Repeat the command to go on, with a "
-                "longer --deadline or a lower --min-sites."
+                f"{missing} within the deadline. Repeat the command to go on, with a longer "
+                "--deadline or a lower --min-sites."
             )
         state["server"] = state["server"] | changes
         state["history"].append({"sites": counted, "seconds": time.monotonic() - began})
-        without = f", without {missing}" * bool(missing)
-        _say(f"Round {self._done} of {self._settings.rounds} has ended{without}.")
+        without = f", without {missing}" if missing else ""
+        _say(f"Round {self._done} of {settings.rounds} has ended{without}.")
 
-    def _secure_mean(self, announced: list[Upload], least: int) -> list[Upload]:
-        """The sites have trained, and have sent only their numbers of images."""
-        sites = self._state["sites"]
+    def _uploads(self, chosen: list[str], least: int) -> list[Upload]:
+        """The sites' updates, or under secure aggregation their mean, once for each site."""
+
+        def read(name: str, letter: Letter) -> Upload:
+            wire.check_shapes(letter.message, self._state["first"])
+            wire.check_finite(letter.message)
+            self._state["spent"][name] = list(wire.spent(letter))
+            return Upload(self._places[name], wire.images(letter), letter.message)
+
+        for _ in range(_SECURE_ATTEMPTS):
+            uploads = sorted(self._ask("round", self._names, chosen, least, read).values())
+            if not self._settings.secure_aggregation or len(uploads) < least:
+                return uploads
+            means = self._secure_mean(uploads, least)
+            if means:
+                return means
+        return []
+
+    def _secure_mean(self, announced: list[Upload], least: int) -> list[Upload] | None:
+        """Run the protocol with the sites that have trained, and have sent only their sizes."""
 
         def ask(requests: dict[int, RecordDict]) -> dict[int, RecordDict]:
-            records = {sites[place]: each for place, each in requests.items()}
-            found = self._ask("mask", list(records), list(records), 0, _records, records)
-            return {self._places[name]: each for name, each in found.items()}
+            records = {self._state["sites"][place]: request for place, request in requests.items()}
+            names = list(records)
+            answers = self._ask("mask", names, names, 0, lambda _, letter: letter.records, records)
+            return {self._places[name]: answer for name, answer in answers.items()}
 
-        sizes = {each.client: each.size for each in announced}
+        sizes = {upload.client: upload.size for upload in announced}
         try:
-            server = self._state["server"]
-            return secure_sum.mean_uploads(self._algorithm, server, sizes, ask, least) or []
+            return secure_sum.mean_uploads(
+                self._algorithm, self._state["server"], sizes, ask, least
+            )
         except (ValueError, LookupError, TypeError, RuntimeError) as error:
             _say(f"A site's masked update is malformed ({type(error).__name__}).")
-            return []
+            return None
+
+    def _aggregate(self, uploads: list[Upload]) -> tuple[Message, list[Upload]]:
+        """The server's changes, and the uploads in them. One that breaks the rule is left out."""
+
+        def attempt(chosen: list[Upload]) -> Message | None:
+            try:
+                changes = self._algorithm.aggregate(self._state["server"], chosen, len(self._names))
+                wire.check_finite(changes)
+            except Exception:  # only the algorithm knows what its own sections must hold
+                return None
+            return changes
+
+        changes = attempt(uploads)
+        if changes is not None:
+            return changes, uploads
+        changes, kept = {}, list[Upload]()
+        for upload in uploads:
+            with_it = attempt([*kept, upload])
+            if with_it is None:
+                site = self._state["sites"][upload.client]
+                _say(f"The site {site} is refused: its update is malformed.")
+            else:
+                changes, kept = with_it, [*kept, upload]
+        return changes, kept
 
     def _ask(
         self,
@@ -208,25 +266,63 @@ class _Rounds:
         records: Mapping[str, RecordDict] | None = None,
     ) -> dict[str, T]:
         state, requests = self._state, {}
-        shared = wire.pack({}, state["server"] if kind == "round" else None)
+        model = wire.payload(state["server"] if kind == "round" else None)
+        common = {"id": state["id"], "terms": state["terms"] | wire.VERSION, "kind": kind}
+        common |= {"palms": state["palms"], "done": self._done, "limit": self._service.limit}
+        common["drawn"] = self._settings.drawn(len(self._names))
         for name in told:
-            header = {key: state[key] for key in ("id", "terms", "palms")}
-            header |= {"kind": kind, "done": self._done, "limit": self._service.limit}
-            header |= {"place": self._places[name], "chosen": name in awaited}
-            header["counted"] = [n for n, e in enumerate(state["history"]) if name in e["sites"]][
-                -1:
-            ]
-            requests[name] = wire.pack(header, records=(records or {}).get(name))
-            requests[name].update({part: shared[part] for part in ("tensors", "sections")})
+            counted = [n for n, past in enumerate(state["history"]) if name in past["sites"]]
+            header = {"place": self._places[name], "chosen": name in awaited}
+            payload = wire.payload(records=records[name]) if records else model
+            requests[name] = wire.pack(common | header | {"counted": counted[-1:]}, payload)
 
         def opened(name: str, content: RecordDict) -> T:
-            return read(name, updates.unless_declined(wire.unpack(content)))
+            letter = wire.unpack(content)
+            if "declined" in letter.header:
+                reason = wire.printable(letter.header["declined"])
+                raise BioveilError(f"it declined, because {reason}")
+            return read(name, letter)
 
         return self._link.ask(requests, opened, set(awaited), least, self._service.deadline)
 
 
-def _records(_: str, letter: Letter) -> RecordDict:
-    return letter.records
+def _write_report(folder: Path, algorithm: Algorithm, settings: Settings, state: Any) -> str:
+    """The rounds, the sites' defences, and the rates that they chose to send."""
+    history, reports = state["history"], state["reports"]
+    trained = list(dict.fromkeys(name for past in history for name in past["sites"]))
+    fewest = min(len(past["sites"]) for past in history)
+    defended = defaultdict(list)
+    for name in trained:
+        spent = privacy.Spent(*state["spent"][name]) if name in state["spent"] else None
+        for defence in privacy.defences(settings, fewest, spent):
+            defended[defence].append(name)
+    notes = [f"The updates of {', '.join(names)} had {what}." for what, names in defended.items()]
+    notes.append(
+        "Each site measured its own model on its own palms, so rows cannot be compared. Rates are "
+        "in percent, with 95% intervals, and the coordinator cannot check them."
+    )
+    sent = [name for name in state["sites"] if reports.get(name, {}).get("rates")]
+    if sent != state["sites"]:
+        notes.append(f"No rates came from {', '.join(n for n in state['sites'] if n not in sent)}.")
+
+    table, frames = [["Site", "Rate", "Value"]], []
+    for name in sent:
+        estimates, flags = {}, reports[name]["flags"]
+        for rate, (value, low, high) in reports[name]["rates"].items():
+            estimates[f"/{rate}"] = Estimate(value, low, high, "identities")
+            cell = f"{value:.2f} [{low:.2f}, {high:.2f}]"
+            table.append([flagged(name, flags), rates.readable(rate), cell])
+        frames.append(rates.tidy(name, estimates, flags))
+    rounds = [["Round", "Seconds", "Sites"]]
+    for number, past in enumerate(history, 1):
+        rounds.append([str(number), f"{past['seconds']:.2f}", ", ".join(past["sites"])])
+    document = Document("A federation of sites", notes, [table] if sent else [], {"Rounds": rounds})
+    document.findings = [
+        f"The sites {', '.join(trained)} trained {algorithm.name} for {len(history)} rounds."
+    ]
+    rates.write_table(folder, rates.joined(frames), keep_accuracy=True)
+    files.write_text(folder / "report.html", document.html())
+    return f"{document.text()}\nThe files are in {folder}."
 
 
 def _say(text: str) -> None:

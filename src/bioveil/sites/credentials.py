@@ -1,7 +1,6 @@
 """Who may take part. Each party has a private NAME.pem, and gives the other side its NAME.crt."""
 
 import hashlib
-import re
 import ssl
 from collections.abc import Sequence
 from pathlib import Path
@@ -35,14 +34,8 @@ def make(folder: Path, names: Sequence[str]) -> list[Path]:
 
 
 def check_names(names: Sequence[str]) -> None:
-    taken = [COORDINATOR]
-    for name in names:
-        if name.lower() in taken or not re.fullmatch(r"\w[\w.-]{0,63}", name):
-            raise BioveilError(
-                f"{name!r} cannot name a site. Use letters, digits, dots and dashes, and a name "
-                f"that is neither {COORDINATOR} nor another site's."
-            )
-        taken.append(name.lower())
+    for place, name in enumerate(names):
+        _certificates.check_name(name, "site", [COORDINATOR, *names[:place]])
 
 
 def require_keys(folder: Path | None, address: str) -> None:
@@ -55,15 +48,17 @@ def require_keys(folder: Path | None, address: str) -> None:
 
 def site_names(folder: Path | None, named: Sequence[str]) -> list[str]:
     """Those named, or else each that has a certificate in the folder."""
-    found = sorted(each.stem for each in folder.glob("*.crt")) if folder else []
-    if not (names := list(named) or [name for name in found if name != COORDINATOR]):
+    certified = sorted(path.stem for path in folder.glob("*.crt")) if folder else []
+    names = list(named) or [name for name in certified if name != COORDINATOR]
+    if not names:
         raise BioveilError("Name the sites with --sites, or put their .crt files in --keys.")
     check_names(names)
     return names
 
 
 def own_file(folder: Path, name: str) -> Path:
-    if not (path := folder / f"{name}.pem").is_file():
+    path = folder / f"{name}.pem"
+    if not path.is_file():
         raise BioveilError(f"{path} is missing. `bioveil federation keys {name}` makes it.")
     _certificates.require_private(path)
     _certificates.read(path)
@@ -79,9 +74,8 @@ def private_key(folder: Path | None, name: str) -> ec.EllipticCurvePrivateKey:
 
 
 def public_key(folder: Path | None, name: str) -> ec.EllipticCurvePublicKey:
-    key = (
-        _certificate(folder, name).public_key() if folder else private_key(None, name).public_key()
-    )
+    holder = _certificate(folder, name) if folder else private_key(None, name)
+    key = holder.public_key()
     if not isinstance(key, ec.EllipticCurvePublicKey):
         raise BioveilError(f"{name}.crt was not made by `bioveil federation keys`.")
     return key
@@ -89,11 +83,8 @@ def public_key(folder: Path | None, name: str) -> ec.EllipticCurvePublicKey:
 
 def trust(folder: Path) -> ssl.SSLContext:
     """It accepts the coordinator's certificate and no other, whatever the host is called."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname, context.minimum_version = False, ssl.TLSVersion.TLSv1_3
-    certificate = _certificate(folder, COORDINATOR)
-    context.load_verify_locations(cadata=certificate.public_bytes(serialization.Encoding.DER))
-    return context
+    _certificate(folder, COORDINATOR)  # which names a file that is missing or damaged
+    return _certificates.tls_context(folder / f"{COORDINATOR}.crt")
 
 
 def _certificate(folder: Path, name: str) -> x509.Certificate:

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -32,9 +33,23 @@ from starlette.responses import Response
 
 from bioveil._addresses import parse_address
 from bioveil.errors import BioveilError
+from bioveil.federated import extras
+from bioveil.sites.supernode import identified
 
 T = TypeVar("T")
 _POLL = 0.02  # seconds
+_LONGEST_REQUEST = 2**24  # bytes: a chunk of an array, with room to spare
+
+
+@dataclass
+class _Asked:
+    """A request to a site that has been online `since` then, and how far its reply has come."""
+
+    since: str
+    message: str
+    reply: str = ""
+    arrived: int = 0  # bytes
+    heard: bool = False
 
 
 class SuperLink:
@@ -55,11 +70,12 @@ class SuperLink:
         say: Callable[[str], object],
     ) -> None:
         self._limit, self._say, self._app = limit, say, create_app()
-        self._app.state.enable_supernode_auth = True
+        extras.patch(self._app.state, "enable_supernode_auth", True)
         self._state = state = self._app.state.linkstate_factory.state()
         self._nodes: dict[str, int] = {}
         for name, key in keys.items():
-            if state.get_node_id_by_public_key(public := public_key_to_bytes(key)):
+            public = public_key_to_bytes(key)
+            if state.get_node_id_by_public_key(public):
                 raise BioveilError(f"{name} has the same key as another site.")
             self._nodes[name] = state.create_node(NOOP_FLWR_AID, NOOP_ACCOUNT_NAME, public, 0)
         owner = NOOP_FEDERATION_ID, None, NOOP_FLWR_AID, TaskType.SERVER_APP
@@ -100,9 +116,9 @@ class SuperLink:
 
     def online(self) -> dict[str, str]:
         """When each site that is connected last came in."""
-        found = {each.node_id: each for each in self._state.get_node_info()}
-        nodes = {name: found[node] for name, node in self._nodes.items()}
-        return {n: e.last_activated_at for n, e in nodes.items() if e.status == NodeStatus.ONLINE}
+        nodes = self._state.get_node_info(statuses=[NodeStatus.ONLINE])
+        since = {node.node_id: node.last_activated_at for node in nodes}
+        return {name: since[number] for name, number in self._nodes.items() if number in since}
 
     def ask(
         self,
@@ -118,30 +134,31 @@ class SuperLink:
         were accepted and every site has answered that is awaited or connected.
         """
         deadline = time.monotonic() + seconds
-        asked: dict[str, tuple[str, str]] = {}  # since when the site was online, and the message
-        arriving: dict[str, str] = {}
+        asked: dict[str, _Asked] = {}
         answers: dict[str, T] = {}
-        heard: set[str] = set()
         try:
             while time.monotonic() < deadline:
-                for name, since in (online := self.online()).items():
-                    if name in requests.keys() - answers and asked.get(name, [""])[0] != since:
-                        self._forget(asked.get(name, ("", ""))[1], arriving.pop(name, ""))
-                        asked[name] = since, self._send(name, requests[name], seconds)
-                        heard.discard(name)
-                for name in asked.keys() - heard:
+                online = self.online()
+                for name in (requests.keys() & online) - answers.keys():
+                    if name in asked and asked[name].since == online[name]:
+                        continue
+                    if name in asked:
+                        self._close(name, asked[name], "broke off, so it is asked again")
+                    asked[name] = _Asked(online[name], self._send(name, requests[name], seconds))
+                for name, request in asked.items():
                     try:
-                        if (content := self._answer(name, asked[name][1], arriving)) is not None:
-                            heard.add(name)
-                            answers |= {name: read(name, content)} if name in awaited else {}
+                        content = None if request.heard else self._answer(request)
+                        if content is not None and name in awaited:
+                            answers[name] = read(name, content)
                     except BioveilError as error:
-                        heard.add(name)
                         self._say(f"The site {name} is refused: {str(error).rstrip('.')}.")
+                heard = {name for name, request in asked.items() if request.heard}
                 if len(answers) >= least and awaited | (requests.keys() & online) <= heard:
                     break
                 time.sleep(_POLL)
         finally:
-            self._forget(*(message for _, message in asked.values()), *arriving.values())
+            for name, request in asked.items():
+                self._close(name, request, "had not all arrived when the round ended")
         return answers
 
     def _send(self, name: str, content: RecordDict, seconds: float) -> str:
@@ -150,39 +167,41 @@ class SuperLink:
         metadata = Metadata(self._run, "", *route, "", "", time.time(), seconds + 3600, "train")
         envelope = Envelope(content=content, metadata=metadata)  # type: ignore[call-overload]
         with no_object_id_recompute():
-            envelope.metadata.__dict__["_message_id"] = envelope.object_id
+            identified(envelope)
             store = self._state.object_store
             parts = get_all_nested_objects(envelope)
             for missing in store.preregister(self._run, get_object_tree(envelope)):
                 store.put(missing, parts[missing].deflate())
             return str(self._state.store_message_ins(remove_content_from_message(envelope)))
 
-    def _answer(self, name: str, request: str, arriving: dict[str, str]) -> RecordDict | None:
-        """None until all its parts are here."""
+    def _answer(self, asked: _Asked) -> RecordDict | None:
+        """The reply's content, or None until all its parts are here."""
         store = self._state.object_store
-        if name not in arriving:
-            if not (reply := self._state.message_ins_id_to_message_res_id.get(request)):
-                return None
-            if reply not in store:
-                return None
-            arriving[name] = reply
+        asked.reply = self._state.message_ins_id_to_message_res_id.get(asked.message, "")
+        if not asked.reply or asked.reply not in store:
+            return None
         try:
-            tree = iterate_object_tree(store.get_object_tree(arriving[name]))
-            contents = {each.object_id: store.get(each.object_id) for each in tree}
-            small = sum(map(len, contents.values())) <= self._limit
-            if small and all(contents.values()):
-                envelope: Any = inflate_object_from_contents(arriving[name], contents)
+            tree = iterate_object_tree(store.get_object_tree(asked.reply))
+            contents = {part.object_id: store.get(part.object_id) for part in tree}
+            asked.arrived = sum(map(len, contents.values()))
+            asked.heard = asked.arrived > self._limit or all(contents.values())
+            if not asked.heard:
+                return None
+            if asked.arrived <= self._limit:
+                envelope: Any = inflate_object_from_contents(asked.reply, contents)
                 content: RecordDict = envelope.content
                 return content
         except Exception as error:  # the site chose the bytes
+            asked.heard = True
             raise BioveilError(f"its message is malformed ({type(error).__name__})") from error
-        if not small:
-            raise BioveilError(f"its message has more than {self._limit:,} bytes")
-        return None
+        raise BioveilError(f"its message has more than {self._limit:,} bytes")
 
-    def _forget(self, *messages: str) -> None:
-        self._state.delete_messages(set(messages))
-        for message in messages:
+    def _close(self, name: str, asked: _Asked, fate: str) -> None:
+        """Forget a request, and report a reply that came only in part."""
+        if not asked.heard and (asked.reply or asked.arrived):
+            self._say(f"The upload of {name} {fate} ({asked.arrived / 1e6:.1f} MB came).")
+        self._state.delete_messages({asked.message, asked.reply})
+        for message in asked.message, asked.reply:
             with suppress(KeyError, RecursionError):  # of a malformed one
                 self._state.object_store.delete(message)
 
@@ -190,7 +209,7 @@ class SuperLink:
         length = dict(scope["headers"]).get(b"content-length", b"")
         if not scope["path"].startswith("/v1/fleet/"):
             await Response(status_code=404)(scope, receive, send)
-        elif not (length.isdigit() and int(length) <= 2 * self._limit):
+        elif not (length.isdigit() and int(length) <= min(2 * self._limit, _LONGEST_REQUEST)):
             await Response(status_code=413)(scope, receive, send)
         else:
             await self._app(scope, receive, send)

@@ -4,9 +4,13 @@
 """
 
 import ssl
+import sys
 import time
+from base64 import b64encode
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
 from typing import Any, Self
 
 import httpx
@@ -14,12 +18,17 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from flwr.app import Message as Envelope
 from flwr.app import RecordDict
 from flwr.app.message import remove_content_from_message
-from flwr.common.constant import HEARTBEAT_DEFAULT_INTERVAL
+from flwr.common.constant import HEARTBEAT_DEFAULT_INTERVAL, TIMESTAMP_HEADER
 from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.proto import fleet_pb2 as fleet
 from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
 from flwr.proto.message_pb2 import PullObjectRequest, PushObjectRequest
 from flwr.proto.node_pb2 import Node
+from flwr.supercore.constant import (
+    FLEET_HTTP_PUBLIC_KEY_HEADER,
+    FLEET_HTTP_SIGNATURE_HEADER,
+    OBJECT_PUSH_SESSION_TTL_SECONDS,
+)
 from flwr.supercore.heartbeat import HeartbeatSender
 from flwr.supercore.inflatable.inflatable_object import (
     get_all_nested_objects,
@@ -28,12 +37,56 @@ from flwr.supercore.inflatable.inflatable_object import (
     no_object_id_recompute,
 )
 from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
-from flwr.supercore.primitives.asymmetric import public_key_to_bytes
+from flwr.supercore.primitives.asymmetric import public_key_to_bytes, sign_message
+from flwr.supercore.protobuf.client import ProtobufCall, ProtobufRequestContext
 from flwr.supernode.fleet_http_client import FleetHttpClient
-from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
 from bioveil._addresses import is_loopback, parse_address
 from bioveil.errors import BioveilError
+from bioveil.federated import extras
+
+_MOST_SKEW = 900  # seconds
+_MOST_FAILED_PUSHES = 3
+_NOT_YET_VALID, _EXPIRED = 9, 10  # OpenSSL's verdicts on a certificate
+
+
+def identified(envelope: Envelope) -> Envelope:
+    """Give an envelope its object's ID, as Flower's own senders do. It has no public setter."""
+    extras.patch(envelope.metadata, "_message_id", envelope.object_id)
+    return envelope
+
+
+class _Signer:
+    """Signs the time of each request as Flower's interceptor does, but by the coordinator's clock.
+
+    Flower refuses a time that is 5 seconds ahead of its own, or 5 minutes behind.
+    """
+
+    def __init__(self, key: ec.EllipticCurvePrivateKey) -> None:
+        self._key = key
+        self.ahead = 0.0  # seconds by which this machine's clock leads the coordinator's
+
+    def intercept(self, context: ProtobufRequestContext, call_next: ProtobufCall) -> httpx.Response:
+        response = call_next(self._signed(context))
+        if response.status_code != 401 or "date" not in response.headers:
+            return response
+        before = self.ahead
+        self.ahead = time.time() - parsedate_to_datetime(response.headers["date"]).timestamp()
+        # A signature dated far ahead could be replayed then, at another coordinator.
+        if abs(self.ahead) > _MOST_SKEW or abs(self.ahead - before) < 5:
+            return response
+        return call_next(self._signed(context))
+
+    def _signed(self, context: ProtobufRequestContext) -> ProtobufRequestContext:
+        correction = self.ahead if abs(self.ahead) <= _MOST_SKEW else 0
+        stamp = datetime.fromtimestamp(time.time() - correction - 10, UTC).isoformat()
+        signature = sign_message(self._key, stamp.encode())
+        public = public_key_to_bytes(self._key.public_key())
+        headers = context.request.headers
+        headers[TIMESTAMP_HEADER] = stamp
+        headers[FLEET_HTTP_SIGNATURE_HEADER] = b64encode(signature).decode()
+        headers[FLEET_HTTP_PUBLIC_KEY_HEADER] = b64encode(public).decode()
+        return context
 
 
 class SuperNode:
@@ -56,11 +109,15 @@ class SuperNode:
     ) -> None:
         host, port = parse_address(address)
         url = httpx.URL(scheme="https" if trust else "http", host=host, port=port)
-        signer = NodeAuthHttpInterceptor(key, key.public_key())
-        self._client = FleetHttpClient(str(url), interceptors=[signer], verify=False)
-        # Flower's would follow redirects, and send loopback through a proxy.
+        self._signer = _Signer(key)
+        self._client = FleetHttpClient(str(url), interceptors=[self._signer], verify=False)
+        # Flower's would follow redirects, and send loopback through a proxy. A chunk may take as
+        # long as the coordinator waits for the next one.
+        patience = httpx.Timeout(OBJECT_PUSH_SESSION_TTL_SECONDS, connect=60)
         remote = not is_loopback(address)
-        self._client._client = httpx.Client(verify=trust or False, timeout=60, trust_env=remote)
+        http = httpx.Client(verify=trust or False, timeout=patience, trust_env=remote)
+        extras.patch(self._client, "_client", http)
+        self._failed_pushes = 0
         self._address, self._timeout, self._connected = address, timeout, connected
         self._public, self._node = public_key_to_bytes(key.public_key()), Node(node_id=node)
         self._active, self._heartbeat = False, HeartbeatSender(self._beat)
@@ -82,8 +139,9 @@ class SuperNode:
             try:
                 if not self._active:
                     self._activate()
-                if found := self._pull():
-                    return found
+                request = self._pull()
+                if request:
+                    return request
                 heard = time.monotonic()
             except httpx.HTTPError as error:
                 self._active = False  # a coordinator that starts again gives new numbers
@@ -94,10 +152,22 @@ class SuperNode:
         """False if it is lost on the way. The site then connects anew, and is asked again."""
         try:
             with no_object_id_recompute():
-                self._push(Envelope(content, reply_to=request))
-        except httpx.HTTPError:
-            self._active = False
-        return self._active
+                if self._push(identified(Envelope(content, reply_to=request))):
+                    self._failed_pushes = 0
+                    return True
+            reason = "the coordinator had stopped waiting for it"
+        except httpx.HTTPError as error:
+            reason = f"the link failed with {type(error).__name__}"
+        self._active = False
+        self._failed_pushes += 1
+        if self._failed_pushes == _MOST_FAILED_PUSHES:
+            raise BioveilError(
+                f"{_MOST_FAILED_PUSHES} uploads in a row did not arrive: {reason}. The link must "
+                "carry 0.3 Mbit/s, and an update within the coordinator's --deadline. Repeat the "
+                "command to go on."
+            )
+        print(f"An upload did not arrive: {reason}. Connecting again.", file=sys.stderr)
+        return False
 
     def _activate(self) -> None:
         with suppress(httpx.HTTPStatusError):
@@ -110,10 +180,16 @@ class SuperNode:
         except httpx.HTTPStatusError as error:
             if error.response.status_code in (502, 503, 504):  # a proxy's, while it is away
                 raise
+            ahead = self._signer.ahead
+            if abs(ahead) > _MOST_SKEW:
+                raise BioveilError(
+                    f"This site's clock is {abs(ahead) / 60:.0f} minutes "
+                    f"{'ahead of' if ahead > 0 else 'behind'} the coordinator's. Set them to "
+                    f"within {_MOST_SKEW // 60} minutes of each other."
+                ) from error
             raise BioveilError(
                 "The coordinator refuses this site. It does not know the site's name or key, or "
-                "another process has used that key in the last minute, or the two clocks are "
-                "minutes apart."
+                "another process has used that key in the last minute."
             ) from error
         self._active = True
         self._connected(self._node.node_id)
@@ -132,11 +208,11 @@ class SuperNode:
         return True
 
     def _pull(self) -> tuple[Envelope, RecordDict] | None:
-        found = self._client.PullMessages(fleet.PullMessagesRequest(node=self._node))
-        if not found.messages_list:
+        pulled = self._client.PullMessages(fleet.PullMessagesRequest(node=self._node))
+        if not pulled.messages_list:
             return None
-        request, contents = message_from_proto(found.messages_list[0]), {}
-        for part in iterate_object_tree(found.message_object_trees[0]):
+        request, contents = message_from_proto(pulled.messages_list[0]), {}
+        for part in iterate_object_tree(pulled.message_object_trees[0]):
             asked = PullObjectRequest(
                 node=self._node, run_id=request.metadata.run_id, object_id=part.object_id
             )
@@ -146,8 +222,8 @@ class SuperNode:
         whole: Any = inflate_object_from_contents(request.metadata.message_id, contents)
         return request, whole.content
 
-    def _push(self, envelope: Envelope) -> None:
-        envelope.metadata.__dict__["_message_id"] = envelope.object_id
+    def _push(self, envelope: Envelope) -> bool:
+        """Whether the coordinator has stored the message, and every chunk of it."""
         asked = fleet.PushMessagesRequest(
             node=self._node,
             messages_list=[message_to_proto(remove_content_from_message(envelope))],
@@ -162,12 +238,21 @@ class SuperNode:
                 object_id=missing,
                 object_content=parts[missing].deflate(),
             )
-            self._client.PushObject(part)
+            if not self._client.PushObject(part).stored:
+                return False
+            if part.ByteSize() > 2**20:  # the thread's own beats may not get through a full link
+                self._beat()
+        return bool(session.objects_to_push)
 
     def _explain(self, error: httpx.HTTPError, silent: float) -> None:
         cause: BaseException | None = error
         while cause and not isinstance(cause, ssl.SSLCertVerificationError):
             cause = cause.__cause__ or cause.__context__
+        if getattr(cause, "verify_code", None) in (_NOT_YET_VALID, _EXPIRED):
+            raise BioveilError(
+                "coordinator.crt is not valid by this site's clock. Set the clock, or have the "
+                "coordinator make a new key."
+            ) from error
         if cause:
             raise BioveilError(
                 f"{self._address} does not hold the key of this site's coordinator.crt."

@@ -1,62 +1,76 @@
-"""What the coordinator and a site send: a JSON header and named tensors, and never code."""
+"""What the coordinator and a site send and accept: JSON and tensors, and never code."""
 
 import json
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import safetensors.torch
-from flwr.app import ConfigRecord, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+from flwr.common.serde import recorddict_from_proto, recorddict_to_proto
+from flwr.proto import recorddict_pb2
 
 from bioveil import __version__
 from bioveil.errors import BioveilError
-from bioveil.experiments.experiment import Experiment
 from bioveil.federated.client import Message
-from bioveil.federated.server import check_rule
+from bioveil.federated.privacy import Spent
 from bioveil.lightning_modules import Federation
 from bioveil.runs import identity
+from bioveil.runs.spec import RunSpec
 
-WIRE_FORMAT = 1
+WIRE_FORMAT = 2
+VERSION = {"bioveil's version": f"{__version__}, wire format {WIRE_FORMAT}"}
+_MOST_IMAGES, _MOST_RATES, _LONGEST_TEXT = 10**9, 100, 500
 
 
 class Letter(NamedTuple):
-    """`records` is all that came, since secure aggregation puts its own beside ours."""
+    """A JSON header, named tensors, and the records of secure aggregation."""
 
     header: dict[str, Any]
     message: Message
     records: RecordDict
 
 
-def pack(
-    header: Mapping[str, Any], message: Message | None = None, records: RecordDict | None = None
-) -> RecordDict:
-    packed = RecordDict(dict(records or {}))
-    packed["header"] = ConfigRecord({"json": json.dumps(header)})
-    packed["tensors"] = ConfigRecord({"safetensors": _to_bytes(message or {})})
-    packed["sections"] = ConfigRecord({"json": json.dumps(list(message or {}))})
-    return packed
+def pack(header: Mapping[str, Any], payload: ArrayRecord | None = None) -> RecordDict:
+    content = RecordDict({"header": ConfigRecord({"json": json.dumps(header)})})
+    content["payload"] = payload or ArrayRecord()
+    return content
 
 
-def unpack(records: RecordDict) -> Letter:
+def payload(message: Message | None = None, records: RecordDict | None = None) -> ArrayRecord:
+    """All that can be large, as Flower's arrays, which it sends in chunks.
+
+    A model is one array, since each array costs two requests of its own.
+    """
+    parts = {}
+    if message:
+        parts["sections"] = json.dumps(list(message)).encode()
+        parts["tensors"] = to_bytes(message)
+    if records:
+        parts["records"] = recorddict_to_proto(records).SerializeToString()
+    arrays = {name: Array("uint8", (len(data),), "bytes", data) for name, data in parts.items()}
+    return ArrayRecord(arrays)
+
+
+def unpack(content: RecordDict) -> Letter:
     try:
-        parts: Any = records.config_records
-        header, sections = (json.loads(parts[name]["json"]) for name in ("header", "sections"))
-        message: Message = {section: {} for section in sections}
-        for key, value in safetensors.torch.load(parts["tensors"]["safetensors"]).items():
-            section, name = json.loads(key)
-            message[section][name] = value
-        return Letter(dict(header), message, records)
+        text: Any = content.config_records["header"]["json"]
+        arrays: Any = content.array_records.get("payload", {})
+        message, records = Message(), RecordDict()
+        if "tensors" in arrays:
+            message = {section: {} for section in json.loads(arrays["sections"].data)}
+            for key, value in safetensors.torch.load(arrays["tensors"].data).items():
+                section, name = json.loads(key)
+                message[section][name] = value
+        if "records" in arrays:
+            proto = recorddict_pb2.RecordDict.FromString(arrays["records"].data)
+            records = recorddict_from_proto(proto)
+        return Letter(dict(json.loads(text)), message, records)
     except Exception as error:  # the other side chose the bytes
         raise BioveilError(f"its message is malformed ({type(error).__name__})") from error
 
 
-def size(records: RecordDict) -> int:
-    """In bytes. Flower's own count refuses an empty text."""
-    values = (value for record in records.config_records.values() for value in record.values())
-    flat = (item for value in values for item in (value if isinstance(value, list) else [value]))
-    return sum(len(item) for item in flat if isinstance(item, bytes | str))
-
-
-def _to_bytes(message: Message) -> bytes:
+def to_bytes(message: Message) -> bytes:
     flat = {
         json.dumps([section, name]): value.contiguous()
         for section, state in message.items()
@@ -65,31 +79,85 @@ def _to_bytes(message: Message) -> bytes:
     return safetensors.torch.save(flat)
 
 
-def terms(cli: Experiment) -> dict[str, Any]:
+def terms(spec: RunSpec) -> dict[str, Any]:
     """What all parties must agree on. It refuses a run that cannot be held at real sites."""
-    model = cli.model
-    if not (isinstance(model, Federation) and cli.task.trains):
+    if not (issubclass(spec.model_class, Federation) and spec.trains):
         raise BioveilError("Give -c a palm scale and a federated row, such as palm/fedper.")
-    if reason := model.algorithm.simulation_only:
-        raise BioveilError(f"{model.algorithm.name} cannot run at real sites: {reason}.")
-    check_rule(model.algorithm, model.settings)
-    found = identity.network(cli.saved_config)
-    found.pop("model.threads", None)
+    algorithm = spec.model_class.algorithm_of(spec.model_options)
+    if algorithm.simulation_only:
+        raise BioveilError(
+            f"{algorithm.name} cannot run at real sites: {algorithm.simulation_only}."
+        )
+    agreed = identity.network(spec.config)
+    agreed.pop("model.threads", None)
     # Each party may keep these files elsewhere.
-    found |= {name: bool(found.get(name)) for name in ("model.weights", "model.edges")}
-    found |= {
-        "bioveil's version": f"{__version__}, wire format {WIRE_FORMAT}",
-        "the algorithm's revision": model.algorithm.revision,
-        "seed_everything": cli.saved_config["seed_everything"],
-        "trainer.max_epochs": model.settings.rounds,
-        "data.image_size": cli.datamodule.image_size,
+    agreed |= {name: bool(agreed.get(name)) for name in ("model.weights", "model.edges")}
+    agreed |= {
+        "the algorithm's revision": algorithm.revision,
+        "seed_everything": spec.seed,
+        "trainer.max_epochs": spec.config["trainer"]["max_epochs"],
+        "data.image_size": spec.config["data"].get("init_args", {}).get("image_size"),
     }
-    return dict(json.loads(json.dumps(found)))
+    return dict(json.loads(json.dumps(agreed)))
 
 
-def differences(own: Mapping[str, Any], other: Mapping[str, Any], whose: str) -> str:
+def differences(here: Mapping[str, Any], other: Mapping[str, Any], whose: str) -> str:
     return "; ".join(
-        f"{name} is {own.get(name, 'unset')} here and {other.get(name, 'unset')} {whose}"
-        for name in {**own, **other}
-        if own.get(name) != other.get(name)
+        f"{name} is {here.get(name, 'unset')} here and {other.get(name, 'unset')} {whose}"
+        for name in {**here, **other}
+        if here.get(name) != other.get(name)
     )
+
+
+def images(letter: Letter) -> int:
+    count = letter.header.get("size")
+    if type(count) is not int or not 0 < count <= _MOST_IMAGES:
+        raise BioveilError("its number of images is malformed")
+    return count
+
+
+def spent(letter: Letter) -> Spent:
+    match letter.header.get("spent"):
+        case [None, int(runs)]:
+            return Spent(None, runs)
+        case [float(epsilon) | int(epsilon), int(runs)] if 0 < epsilon < math.inf:
+            return Spent(epsilon, runs)
+    raise BioveilError("its ε is malformed")
+
+
+def check_finite(message: Message) -> None:
+    for section, state in message.items():
+        if not all(value.double().isfinite().all() for value in state.values()):
+            raise BioveilError(f"its {printable(section)} is not finite")
+
+
+def check_shapes(message: Message, first: Mapping[str, Mapping[str, Any]]) -> None:
+    """A section that the server's first message had must have its tensors, and no others."""
+    for section, tensors in shapes(message).items():
+        if tensors != first.get(section, tensors):
+            raise BioveilError(f"its {section} has other tensors than the federation's")
+
+
+def shapes(message: Message) -> dict[str, dict[str, str]]:
+    return {
+        section: {name: f"{value.dtype} {list(value.shape)}" for name, value in state.items()}
+        for section, state in message.items()
+    }
+
+
+def rates(letter: Letter) -> dict[str, Any]:
+    """A site's report: its `flags`, and by name each of its `rates` with the interval."""
+    try:
+        sent, flags = letter.header["rates"], letter.header["flags"]
+        named = {printable(name): [float(rate[n]) for n in range(3)] for name, rate in sent.items()}
+        finite = all(math.isfinite(value) for rate in named.values() for value in rate)
+        if finite and max(len(named), len(flags)) <= _MOST_RATES:
+            return {"rates": named, "flags": list(map(printable, flags))}
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
+        pass
+    raise BioveilError("its rates are malformed")
+
+
+def printable(text: object) -> str:
+    """The other side's words, made safe for a terminal."""
+    return "".join(char if char.isprintable() else " " for char in str(text)[:_LONGEST_TEXT])

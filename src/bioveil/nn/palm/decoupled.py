@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from bioveil.errors import BioveilError
 from bioveil.nn.palm.predictor import Prediction, standardise, supervised
-from bioveil.nn.pixels import warn_of_range
 from bioveil.nn.pretrained import imagenet_weights, load_matching
+from bioveil.tensors import check_range
 
 _WIDTHS = {"vgg16": (64, 128, 256, 512, 512), "vgg-narrow": (8, 16, 32, 32, 32)}
 _DEPTHS = 2, 2, 3, 3, 3
@@ -123,7 +123,7 @@ class DecoupledNetwork(nn.Module):
         return self
 
     def decouple(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        warn_of_range(images, 1, "A palm network")
+        check_range(images, 1, "A palm network")
         # Palm lines are faint, and HED learned on photographs of ImageNet's mean and contrast.
         identity = (
             self.edges(0.45 + 0.225 * standardise(images))[:, -1:].sigmoid().expand_as(images)

@@ -14,8 +14,8 @@ from torchvision.models.resnet import BasicBlock
 from bioveil.errors import BioveilError
 from bioveil.nn.heads import ArcFace, Head, MarginHead
 from bioveil.nn.palm.gabor import CCNet, CompNet, PooledCompNet
-from bioveil.nn.pixels import warn_of_range
 from bioveil.nn.pretrained import imagenet_weights, load_matching
+from bioveil.tensors import check_range
 
 
 class Softmax(Head):
@@ -152,7 +152,7 @@ class Predictor(nn.Module):
 
     def classify(self, images: Tensor) -> tuple[Tensor, Prediction]:
         """What the head is given, and the prediction."""
-        warn_of_range(images, 1, "The palm network")
+        check_range(images, 1, "The palm network")
         with torch.autocast(images.device.type, enabled=False):
             inputs = standardise(images if self.encoder is None else self.encoder(255 * images))
         body: Any = self.resnet or self.gabor
