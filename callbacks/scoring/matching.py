@@ -12,7 +12,7 @@ from bioveil.errors import BioveilError
 from bioveil.metrics import EvaluationSet
 from bioveil.metrics.measures import Agreement
 from bioveil.metrics.protocols import evenly
-from bioveil.runs.records import Outputs
+from bioveil.results.records import Outputs
 
 
 class SecureMatching(GalleryStudy):

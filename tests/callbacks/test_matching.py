@@ -7,7 +7,7 @@ import torch
 
 from bioveil.cli import main
 from bioveil.metrics.measures import Agreement
-from bioveil.runs.records import read_metrics
+from bioveil.results.records import read_metrics
 
 
 def secure(run, mode):

@@ -10,6 +10,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,9 +21,9 @@ import torch
 from parties import started
 
 from bioveil.cli import main
-from bioveil.datamodules.face.drawing import draw_face
 from bioveil.deployment import Embedder, Gallery
 from bioveil.deployment.sealed import identify_sealed
+from bioveil.drawing import draw_face
 from bioveil.errors import BioveilError
 from bioveil.mpc import connect, dealing
 from bioveil.mpc.network import Door, Endpoint, issue_certificates
@@ -252,3 +253,23 @@ def test_from_a_photo_to_a_name_while_people_come_and_go(service, finished_run, 
     model.recognizer.fingerprint = "another"
     with pytest.raises(BioveilError, match="another model"):
         identify_sealed(model, photos, server.address, service.dealer.address, certificate=door)
+
+
+def test_without_options_owners_are_named_and_the_client_starts_light(service, benchmarks):
+    model, lfw = str(benchmarks("models/mbf.onnx")), benchmarks("lfw")
+    people = (sorted(folder.iterdir()) for folder in sorted(lfw.iterdir()) if folder.is_dir())
+    people = list(islice((photos for photos in people if len(photos) > 1), 30))
+    enrolled = {photos[0].parent.name: photos[:1] for photos in people[:20]}
+    Gallery("staff.db", Embedder(model)).enroll(enrolled)
+    server = service.running("server", "staff.db", service.dealer.option)
+    links = server.option, service.dealer.option, f"--certificate={service.folder / 'door.pem'}"
+    command = [sys.executable, "-X", "importtime", "-m", "bioveil", "identify", model]
+    command += [*(photos[1] for photos in people), *links, "--csv=answers.csv"]
+    said = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    with Path("answers.csv").open() as file:
+        names = [line["name"] for line in csv.DictReader(file)]
+    assert sum(name == owner for name, owner in zip(names, enrolled, strict=False)) >= 18
+    assert names[20:] == [""] * 10
+    imported = {line.rpartition("|")[2].strip() for line in said.splitlines()}
+    assert "onnxruntime" in imported
+    assert not imported & {"lightning", "torchvision", "kornia", "pandas", "torch._dynamo"}

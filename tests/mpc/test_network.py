@@ -72,15 +72,13 @@ def test_strangers_and_other_versions_are_turned_away_and_the_wait_goes_on():
     assert all("turned away" in said.get(timeout=30) for _ in range(3))
 
 
-def test_silent_connections_hold_no_one_up_and_the_oldest_make_room(monkeypatch):
+def test_silent_connections_hold_no_one_up(monkeypatch):
     monkeypatch.setattr(network, "_GREETING_SECONDS", 30)
-    monkeypatch.setattr(network, "_MOST_GREETINGS", 3)
-    said, start = queue.Queue(), time.monotonic()
-    with network.Door(endpoint("server"), "0", ["client"], said.put) as door:
+    start = time.monotonic()
+    with network.Door(endpoint("server"), "0", ["client"], print) as door:
         silent = [raw_connection(door) for _ in range(5)]
         endpoint("client").dial(door.address, "server").send([5])
         assert door.next("client").receive(1).item() == 5
-        assert all("turned away" in said.get(timeout=20) for _ in range(3))
     assert time.monotonic() - start < 20
     for connection in silent:
         connection.close()

@@ -70,18 +70,12 @@ def _copying(photos: Tensor, templates: Tensor, threshold: float) -> dict[str, f
     """Medians of what a client gains from answers, starting from a photo of each person."""
     needed, in_a_day = [], []
     for photo, template in zip(photos, templates, strict=True):
-        answers_needed, cosine_in_a_day = math.inf, float(photo @ template)
         with session(template[None], threshold) as (client, _):
-            for answers, estimate in bisect(lambda probes: client.decisions(probes) == 0, photo):
-                cosine = float(estimate @ template)
-                if answers <= QUERIES_A_DAY:
-                    cosine_in_a_day = cosine
-                if cosine >= COPIED:
-                    answers_needed = min(answers_needed, answers)
-                if answers >= max(answers_needed, QUERIES_A_DAY):
-                    break
-        needed.append(answers_needed)
-        in_a_day.append(cosine_in_a_day)
+            estimates = bisect(lambda probes: client.decisions(probes) == 0, photo)
+            cosines = {answers: float(estimate @ template) for answers, estimate in estimates}
+        needed.append(min((n for n in cosines if cosines[n] >= COPIED), default=math.inf))
+        within = [cosines[n] for n in cosines if n <= QUERIES_A_DAY]
+        in_a_day.append(within[-1] if within else float(photo @ template))
     measures = {
         "cosine before any answer": statistics.median((photos * templates).sum(1).tolist()),
         "cosine after a day's answers": statistics.median(in_a_day),

@@ -14,7 +14,6 @@ if TYPE_CHECKING:
 
     from bioveil.mpc import Client
     from bioveil.mpc.link import Link
-    from bioveil.mpc.templates import Source
 
 _ADDRESSES = {"dealer": "127.0.0.1:7470", "server": "127.0.0.1:7471"}
 _SCORES_AT_ONCE = 1 << 24
@@ -52,28 +51,19 @@ def add_roles(parser: argparse.ArgumentParser) -> None:
     server.add_argument(
         "--mode",
         default="decision",
-        help="decision (default) reveals only the best row. fixed-gallery and paper reveal scores, "
-        "which give the gallery away, and are refused for an enrolled gallery",
+        help="decision (default) reveals the best row; fixed-gallery and paper, every score",
     )
     server.add_argument(
         "--threshold",
         type=float,
         metavar="COSINE",
-        help="the least that decision accepts (default: set from the gallery whenever it changes, "
-        "so that about 1%% of strangers match)",
+        help="the least that decision accepts (default: what 1%% of strangers reach)",
     )
     server.add_argument(
-        "--max-queries",
-        type=int,
-        metavar="N",
-        help="a client's, in any hour (default: 1,000 in any day)",
+        "--max-queries", type=int, metavar="N", help="a client's an hour (default: 1,000 a day)"
     )
     server.add_argument(
-        "--max-clients",
-        type=int,
-        default=16,
-        metavar="N",
-        help="served at once, which bounds the memory (default: 16)",
+        "--max-clients", type=int, default=16, metavar="N", help="served at once (default: 16)"
     )
     for role, name in (server, "server"), (dealer, "dealer"):
         role.add_argument(
@@ -152,6 +142,7 @@ def _server(options: argparse.Namespace) -> None:
     from bioveil.mpc.link import Refusal, closed_on_error
     from bioveil.mpc.network import Door, Endpoint
     from bioveil.mpc.server import Ledger, Server
+    from bioveil.mpc.templates import GalleryFiles
 
     require_at_least("--", 1, **{"max-clients": options.max_clients})
     if options.max_queries is not None:
@@ -159,7 +150,15 @@ def _server(options: argparse.Namespace) -> None:
     protocols.check_mode(options.mode, options.threshold)
     addresses = options.listen, options.dealer
     endpoint = Endpoint("server", addresses, options.timeout, options.certificate)
-    source, ledger = _source(options), Ledger(options.gallery, options.max_queries)
+    if not is_database(options.gallery):
+        source = GalleryFiles(options.gallery, _say).source()
+    elif options.mode == "decision":
+        from bioveil.deployment.sealed import served
+
+        source = served(options.gallery, options.keys)
+    else:
+        raise BioveilError("Scores would give an enrolled gallery away. Leave out --mode.")
+    ledger = Ledger(options.gallery, options.max_queries)
     server = Server(source, options.mode, options.threshold, ledger, _say)
     places = threading.Semaphore(options.max_clients)
 
@@ -198,19 +197,6 @@ def _in_background(session: Callable[["Link"], object], link: "Link") -> None:
     threading.Thread(target=run_session, daemon=True).start()
 
 
-def _source(options: argparse.Namespace) -> "Source":
-    from bioveil.mpc.templates import GalleryFiles
-
-    if not is_database(options.gallery):
-        return GalleryFiles(options.gallery, _say).source()
-    if options.mode != "decision":
-        raise BioveilError("Scores would give an enrolled gallery away. Leave out --mode.")
-    from bioveil.deployment import Gallery
-    from bioveil.deployment.sealed import served
-
-    return served(Gallery(options.gallery, keys=options.keys))
-
-
 def is_database(path: Path) -> bool:
     """Whether it is an SQLite file, as an enrolled gallery, its keys and its backups are."""
     if not path.is_file():
@@ -223,24 +209,20 @@ def _client(options: argparse.Namespace) -> None:
     from bioveil.mpc import connect, ring
     from bioveil.mpc.templates import read_templates
 
-    if options.top < 1:
-        raise BioveilError(f"--top must be at least 1, got {options.top}.")
+    require_at_least("--", 1, top=options.top)
     # Read before connecting, so that a wrong name does not cost the others their session.
     named = {name: read_templates(Path(name)) for name in options.queries if name != "-"}
-
-    def batches(client: "Client") -> Iterator["Tensor"]:
-        for name in options.queries:
-            yield from _from_standard_input(client) if name == "-" else [named[name]]
 
     with connect(options.server, options.dealer, options.timeout, options.certificate) as client:
         for name, queries in named.items():
             ring.check_shape(name, queries.shape, client.length)
         print("query,row" if client.mode == "decision" else "query,rank,row,cosine", flush=True)
         count = 0
-        for queries in batches(client):
-            for part in queries.split(_SCORES_AT_ONCE // client.rows):
-                print("\n".join(_matches(client, part, count, options.top)), flush=True)
-                count += len(part)
+        for name in options.queries:
+            for queries in _from_standard_input(client) if name == "-" else [named[name]]:
+                for part in queries.split(_SCORES_AT_ONCE // client.rows):
+                    print("\n".join(_matches(client, part, count, options.top)), flush=True)
+                    count += len(part)
     costs = {"Set-up": client.setup, "Ahead": client.ahead, f"{count:,} queries": client.online}
     for name, cost in costs.items():
         if cost.rounds or name != "Ahead":

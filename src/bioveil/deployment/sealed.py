@@ -15,8 +15,9 @@ from bioveil.mpc import connect, ring
 from bioveil.mpc.templates import Enrolled, Source, stamp
 
 
-def served(gallery: Gallery) -> Source:
+def served(path: Path, keys: Path | None) -> Source:
     """It follows the gallery's file, so `enroll` and `revoke` count from the next query on."""
+    gallery = Gallery(path, keys=keys)
 
     def read() -> Enrolled:
         rows = gallery.read()

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
 import platformdirs
 import torch
@@ -23,7 +23,8 @@ from bioveil.mpc.link import MAX_FRAME, Link, PartyLost, closed_on_error, empty,
 from bioveil.mpc.network import Endpoint
 from bioveil.mpc.templates import ID_WORDS
 
-_KEPT_FORMAT = 1
+_KEPT_FORMAT, _KEPT = 1, ("ids", "sizes", "rows", "names")
+Blocks = dict[tuple[int, ...], tuple[Tensor, Tensor]]  # masked rows and names, by their id
 
 
 @dataclass
@@ -40,33 +41,18 @@ class Cost:
     dealer_bytes: int = 0
 
 
-class _Blocks(NamedTuple):
-    """The masked gallery: each block's id (K, 2) and size (K,), and all their rows and names."""
+def _read_kept(path: Path) -> Blocks:
+    """No blocks if the file is missing or damaged, so that the server sends them all again."""
+    try:
+        kept = files.read_arrays(path, _KEPT_FORMAT)
+        return _split(*(torch.from_numpy(kept[key]) for key in _KEPT))
+    except (OSError, KeyError, BioveilError):
+        return {}
 
-    ids: Tensor
-    sizes: Tensor
-    rows: Tensor
-    names: Tensor
 
-    @classmethod
-    def read(cls, path: Path) -> Self | None:
-        """None if the file is missing or damaged, and the server must send all of it again."""
-        try:
-            arrays = files.read_arrays(path, _KEPT_FORMAT)
-            return cls(*(torch.from_numpy(arrays[field]) for field in cls._fields))
-        except (OSError, KeyError, BioveilError):
-            return None
-
-    def write(self, path: Path) -> None:
-        arrays = {field: tensor.numpy() for field, tensor in self._asdict().items()}
-        with suppress(OSError, BioveilError):  # that costs the next session only time
-            files.write_arrays(path, {"format": _KEPT_FORMAT, **arrays})
-
-    def split(self) -> list[tuple[tuple[int, ...], tuple[Tensor, Tensor]]]:
-        """Each block's id, with views of its rows and its names."""
-        sizes = self.sizes.tolist()
-        parts = zip(self.rows.split(sizes), self.names.split(sizes), strict=True)
-        return list(zip(map(tuple, self.ids.tolist()), parts, strict=True))
+def _split(ids: Tensor, sizes: Tensor, rows: Tensor, names: Tensor) -> Blocks:
+    parts = zip(rows.split(sizes.tolist()), names.split(sizes.tolist()), strict=True)
+    return dict(zip(map(tuple, ids.tolist()), parts, strict=True))
 
 
 class Client:
@@ -86,8 +72,8 @@ class Client:
         self, server: Link, dealer: Link, claim: str = "", kept: Path | None = None
     ) -> None:
         """`kept` is the file in which the masked gallery stays from one session to the next."""
-        self._server, self._open, self._kept = server, False, kept
-        self._blocks = _Blocks.read(kept) if kept else None
+        self._server, self._open, self._kept = server, True, kept
+        self._blocks = _read_kept(kept) if kept else {}
         self._tally = 0, 0
         self.rows, self.setup, self.ahead, self.online = 0, Cost(), Cost(), Cost()
         with closed_on_error(server, dealer):
@@ -99,11 +85,9 @@ class Client:
             self._expect(mode in range(len(protocols.MODES)) and 0 < self.length <= ring.MAX_LENGTH)
             self.mode: str = protocols.MODES[mode]
             self.terms = server.receive_text()
-            if self.mode != "decision":
-                ring.load_kernel()
             self._matcher = protocols.Matcher("client", server, supply, self.mode)
-            self._announce(self.setup, 0)
-        self._open = True
+            with self._batch(self.setup, 0):
+                pass  # the gallery comes before a batch, even one of no queries
 
     def scores(self, queries: Tensor) -> Tensor:
         """The cosine of each query with each row. (Q, L) -> float32 (Q, N)."""
@@ -113,13 +97,15 @@ class Client:
 
     def decisions(self, queries: Tensor) -> Tensor:
         """Each query's best row, or -1 if that is below the server's threshold. (Q, L) -> (Q,)."""
-        return _rows(self._labels(queries))
+        self._check_decides()
+        return _rows(self._ask(queries))
 
     def names(self, queries: Tensor) -> list[str | None]:
         """As `decisions`, but the name under which that row is enrolled, or None."""
+        self._check_decides()
+        labels = self._ask(queries)
         return [
-            printable(label[protocols.ROW_BYTES :]) if label.any() else None
-            for label in self._labels(queries)
+            printable(label[protocols.ROW_BYTES :]) if label.any() else None for label in labels
         ]
 
     def prepare(self, queries: int = 1) -> None:
@@ -127,12 +113,9 @@ class Client:
         self._check_decides()
         if not 0 < queries <= ring.MAX_ROWS:
             raise BioveilError(f"A batch has 1 to {ring.MAX_ROWS:,} queries, got {queries}.")
-        with self._step():
-            self._announce(self.ahead, protocols.PREPARE, queries)
-            with self._charging(self.ahead):
-                size = self._matcher.batch_sizes(self._gallery, queries)[0]
-                self._matcher.prepare(self._gallery, size)
-                self._receive_tally(self.ahead)
+        with self._batch(self.ahead, protocols.PREPARE, queries):
+            size = self._matcher.batch_sizes(self._gallery, queries)[0]
+            self._matcher.prepare(self._gallery, size)
 
     def close(self) -> None:
         """End the session. Server and dealer end too, unless they keep running."""
@@ -148,107 +131,83 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _check_open(self) -> None:
-        if not self._open:
-            raise BioveilError("This session has ended. Start another.")
-
     def _check_decides(self) -> None:
         if self.mode != "decision":
             raise BioveilError(f"A server in the mode {self.mode} has no threshold. Use `scores`.")
 
-    @contextmanager
-    def _step(self) -> Iterator[None]:
-        self._check_open()
-        self._open = False
-        with closed_on_error(self._server):
-            yield
-        self._open = True
-
-    def _labels(self, queries: Tensor) -> Tensor:
-        self._check_decides()
-        return self._ask(queries)
-
     def _ask(self, queries: Tensor) -> Tensor:
         queries = ring.checked("The batch of queries", queries, self.length)
-        with self._step():
-            self._announce(self.online, len(queries))
-            with self._charging(self.online):
-                parts = torch.split(queries, self._matcher.batch_sizes(self._gallery, len(queries)))
-                answers = torch.cat([self._answer(part) for part in parts])
-                self._receive_tally(self.online)
-        return answers
+        encoded = ring.encode(queries, ring.norms(queries), narrow=self.mode == "decision")
+        with self._batch(self.online, len(queries)):
+            parts = encoded.split(self._matcher.batch_sizes(self._gallery, len(queries)))
+            return torch.cat([self._answer(part) for part in parts])
 
     def _answer(self, queries: Tensor) -> Tensor:
-        decides = self.mode == "decision"
-        if decides:
-            encoded = ring.encode_narrow(queries)
-        else:
-            encoded = ring.encode(queries, ring.norms(queries))
-        answer = self._matcher.answer(self._gallery, encoded)
+        """Masks that fail to cancel leave impossible numbers, which are refused."""
+        answer = self._matcher.answer(self._gallery, queries)
         assert answer is not None
-        if decides:
-            rows, named = _rows(answer), answer[:, protocols.ROW_BYTES :].any(1)
-            self._expect(bool(((rows >= named.long() - 1) & (rows < self.rows)).all()))
+        if self.mode == "decision":
+            self._expect(bool(_rows(answer).max() < self.rows and not answer[:, -4:].any()))
             return answer
-        cosines = ring.decode(answer)
+        cosines = answer.double() / (1 << 2 * ring.BITS)
         if self.mode == "paper":
             cosines /= self._mantissas
-        # Masks that fail to cancel leave numbers in the millions.
         self._expect(bool(cosines.abs().max() < 1.001))
         return cosines.clamp_(-1, 1).float()
 
-    def _announce(self, cost: Cost, *words: int) -> None:
-        """Say what comes next, and take in the gallery's changes since the last time."""
-        with self._charging(cost):
-            for word in words:
-                self._server.send([word])
-            rows = int(self._server.receive(1))  # or 0, if nothing has changed
-        self._expect(bool(rows or self.rows))
-        if not rows:
-            return
-        ring.check_shape("The server's gallery", (max(rows, 0), self.length))
+    @contextmanager
+    def _batch(self, cost: Cost, *words: int) -> Iterator[None]:
+        """Say what comes next, and take in the gallery's changes. A failure ends the session."""
+        if not self._open:
+            raise BioveilError("This session has ended. Start another.")
+        self._open, server = False, self._server
+        with closed_on_error(server):
+            with self._charging(cost):
+                for word in words:
+                    server.send([word])
+                rows = int(server.receive(1))  # or 0, if the gallery has not changed
+            self._expect(rows > 0 or rows == 0 < self.rows)
+            if rows:
+                with self._charging(self.setup):
+                    self._receive_gallery(rows)
+            with self._charging(cost):
+                yield
+                nanoseconds, size = server.receive(2).tolist()  # the dealer's, so far
+        cost.dealer_seconds += (nanoseconds - self._tally[0]) / 1e9
+        cost.dealer_bytes += size - self._tally[1]
+        self._open, self._tally = True, (nanoseconds, size)
+
+    def _receive_gallery(self, rows: int) -> None:
+        ring.check_shape("The server's gallery", (rows, self.length))
         self.rows, self._matcher.prepared = rows, None
-        with self._charging(self.setup):
-            if self.mode == "paper":
-                self._mantissas = self._server.receive(rows).view(torch.float64).frexp().mantissa
-                zeros = torch.zeros((), dtype=torch.int64).expand(rows, self.length)
-                self._gallery = protocols.Gallery(zeros, zeros[:, :0])
-            else:
-                self._receive_blocks()
-            self._receive_tally(self.setup)
+        if self.mode == "paper":
+            self._mantissas = self._server.receive(rows).view(torch.float64).frexp().mantissa
+            zeros = torch.zeros((), dtype=torch.int64).expand(rows, self.length)
+            self._gallery = protocols.Gallery(zeros, zeros[:, :0])
+        else:
+            self._receive_blocks()
 
     def _receive_blocks(self) -> None:
         """Fetch those blocks of the masked gallery that we lack, and drop those that have gone."""
-        server, old = self._server, self._blocks
-        count, name_bytes = server.receive(2).tolist()
-        self._expect(0 < count <= self.rows and 0 < self.rows * name_bytes <= MAX_FRAME)
+        server, held = self._server, self._blocks
+        count, width = server.receive(2).tolist()
         ids, sizes = server.receive(count, ID_WORDS), server.receive(count, dtype=torch.uint8)
-        self._expect(int(sizes.sum()) == self.rows and name_bytes % 8 == 0)
-        if old and old.ids.equal(ids):
-            server.send(torch.zeros_like(sizes))
-            self._gallery = protocols.Gallery(old.rows, old.names)
-            return
+        self._expect(int(sizes.sum()) == self.rows and 0 < self.rows * width <= MAX_FRAME)
+        listed = list(map(tuple, ids.tolist()))
+        server.send(torch.tensor([block not in held for block in listed], dtype=torch.uint8))
         word = torch.int32 if self.mode == "decision" else torch.int64
-        rows = empty((self.rows, self.length), word)
-        new = _Blocks(ids, sizes, rows, empty((self.rows, name_bytes), torch.uint8))
-        held, blocks = dict(old.split() if old else []), new.split()
-        server.send(torch.tensor([name not in held for name, _ in blocks], dtype=torch.uint8))
-        for name, parts in blocks:
-            for place, part in enumerate(parts):
-                if name in held:
-                    self._expect(held[name][place].shape == part.shape)
-                    part[:] = held[name][place]
-                else:
-                    part[:] = server.receive(*part.shape, dtype=part.dtype)
-        self._blocks, self._gallery = new, protocols.Gallery(new.rows, new.names)
-        if self._kept:
-            new.write(self._kept)
-
-    def _receive_tally(self, cost: Cost) -> None:
-        nanoseconds, size = self._server.receive(2).tolist()
-        cost.dealer_seconds += (nanoseconds - self._tally[0]) / 1e9
-        cost.dealer_bytes += size - self._tally[1]
-        self._tally = nanoseconds, size
+        rows, names = empty((self.rows, self.length), word), empty((self.rows, width), torch.uint8)
+        for block, size, stop in zip(listed, sizes.tolist(), sizes.cumsum(0).tolist(), strict=True):
+            rows[stop - size : stop], names[stop - size : stop] = held.get(block) or (
+                server.receive(size, self.length, dtype=word),
+                server.receive(size, width, dtype=torch.uint8),
+            )
+        arrays = ids, sizes, rows, names
+        self._blocks, self._gallery = _split(*arrays), protocols.Gallery(rows, names)
+        if self._kept and self._blocks.keys() != held.keys():
+            with suppress(OSError, BioveilError):  # which costs the next session only time
+                kept = dict(zip(_KEPT, arrays, strict=True))
+                files.write_arrays(self._kept, {"format": _KEPT_FORMAT, **kept})
 
     @contextmanager
     def _charging(self, cost: Cost) -> Iterator[None]:

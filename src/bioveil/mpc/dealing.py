@@ -264,7 +264,9 @@ class Dealer:
         if request.kind in (Kind.HEAT, Kind.CARRY):
             return _heat_products(*masks)[: len(request.products())]
         if request.kind in (Kind.AND, Kind.BORROW):
-            products = {(plane,): masks[0][:, plane] for plane in range(request.length)}
+            products: dict[tuple[int, ...], Any] = {}
+            for plane in range(request.length):
+                products[plane,] = masks[0][:, plane]
             for part in sorted(request.monomials(), key=len):
                 products[part] = products[part[:-1]] & products[part[-1:]]
             return [np.stack([products[part] for part in request.monomials()], 1)]

@@ -10,10 +10,12 @@ Q queries, N contestants, G groups of K, C comparisons, P planes of B bytes.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from bioveil.mpc import ring
@@ -27,51 +29,28 @@ _WIDEST_EARLY = 8
 _HEATS_JOINED = 3  # in one round, when the winner's path is traced back
 
 
-def requests(contestants: int, queries: int) -> list[Request]:
-    """All that the dealer must supply, in the order of its use. It depends on no input."""
+@lru_cache(16)
+def requests(contestants: int, queries: int) -> tuple[Request, ...]:
+    """All that the dealer must supply, in order. No input changes that, so zeros can find it."""
+    needed = []
 
-    def gate(kind: Kind, bits: int, inputs: int) -> Request:
-        return Request(kind, ring.packed_size(bits), inputs, queries)
+    def zeros(request: Request) -> list[Array]:
+        needed.append(request._replace(queries=queries))
+        layout = request.masks("client") + request.products()
+        return [torch.zeros(shape, dtype=dtype).numpy() for dtype, shape in layout]
 
-    needed = [Request(Kind.CARRY, contestants, 2, queries), gate(Kind.BORROW, contestants, 6)]
-    heats = _heats(contestants)
-    for groups, width in heats:
-        needed.append(Request(Kind.HEAT, groups, width, queries))
-        needed.append(gate(Kind.BORROW, math.comb(width, 2) * groups, 6))
-        size = ring.packed_size((width - 1) * groups)
-        for gates, inputs in _levels(width - 1):
-            needed.append(Request(Kind.AND, gates * size, inputs, queries))
-    while len(heats) > 1:
-        joined = heats[-_HEATS_JOINED:]
-        needed.append(gate(Kind.AND, math.prod(joined[0]), len(joined)))
-        heats[-_HEATS_JOINED:] = joined[:1]
-    return needed
+    Knockout(False, lambda share: share, zeros).winner(np.zeros((1, contestants), np.int32))
+    return tuple(needed)
 
 
-def _heats(contestants: int) -> list[tuple[int, int]]:
-    """Each heat's groups and their width: as wide as its budget of comparisons allows."""
-    budget = max(0.76 * contestants, 1000)
-    heats, left = [], contestants
-    while left > 1:
-        widest = 1 + int(2 * budget / left)
-        if widest < left <= widest**2:
-            widest = math.isqrt(left - 1) + 1  # two equal heats finish it
-        elif widest < left:
-            widest = min(widest, _WIDEST_EARLY)
-        groups = math.ceil(left / widest)
-        heats.append((groups, math.ceil(left / groups)))
-        left = groups
-    return heats
-
-
-def _levels(planes: int) -> list[tuple[int, int]]:
-    """The gates and their inputs in each round of an AND of so many planes."""
-    levels = []
-    while planes > 1:
-        gates = math.ceil(planes / _MOST_INPUTS)
-        levels.append((gates, math.ceil(planes / gates)))
-        planes = gates
-    return levels
+def _groups(left: int, budget: float) -> int:
+    """How many groups these contestants form: as few as the budget of comparisons allows."""
+    widest = 1 + int(2 * budget / left)
+    if widest < left <= widest**2:
+        widest = math.isqrt(left - 1) + 1  # two equal heats finish it
+    elif widest < left:
+        widest = min(widest, _WIDEST_EARLY)
+    return math.ceil(left / widest)
 
 
 class Knockout:
@@ -80,24 +59,21 @@ class Knockout:
     Args:
         leads: Whether this is the party that adds public constants to its shares.
         reveal: Exchanges a share with the other party, and returns the value.
-        dealt: Each of `requests`, with this party's masks and then its shares of their products.
+        deal: Gives this party's masks for a request, and then its shares of their products.
     """
 
     def __init__(
-        self,
-        leads: bool,
-        reveal: Callable[[Array], Array],
-        dealt: Iterable[tuple[Request, list[Array]]],
+        self, leads: bool, reveal: Callable[[Array], Array], deal: Callable[[Request], list[Array]]
     ) -> None:
         self._one = np.uint8(leads)  # this party's share of the constant 1
-        self._reveal, self._dealt = reveal, iter(dealt)
+        self._reveal, self._deal = reveal, deal
 
     def winner(self, scores: Array) -> Array:
         """Shares of int32 scores (Q, N) -> XOR shares of a 1 at the first of the highest (Q, N)."""
         count, wins = scores.shape[1], []
         scores = self._shortened(scores)
-        for _ in _heats(count):
-            scores, won = self._heat(scores)
+        while scores.shape[1] > 1:
+            scores, won = self._heat(scores, _groups(scores.shape[1], max(0.76 * count, 1000)))
             wins.append(won)
         # A contestant has won if it won its group, and that group's winner won every later heat.
         while len(wins) > 1:
@@ -106,28 +82,30 @@ class Knockout:
                 queries, groups, width = won.shape
                 planes = [later[:, :groups].repeat(width, 1) for later in planes]
                 planes.append(won.reshape(queries, -1))
-            joined = self._gate(np.packbits(np.stack(planes, 1), -1))
+            joined = self._gate(Kind.AND, np.packbits(np.stack(planes, 1), -1))
             wins[-_HEATS_JOINED:] = [np.unpackbits(joined, -1, groups * width).reshape(won.shape)]
         return wins[0].reshape(len(scores), -1)[:, :count]
 
     def _shortened(self, scores: Array) -> Array:
         """⌊score / 2^LOW_BITS⌋ as int16: the shares' high parts, and the carry of the low ones."""
-        _, (offsets, coin_bits, *tables, coins) = next(self._dealt)
+        queries, count = scores.shape
+        offsets, coin_bits, *tables, coins = self._deal(Request(Kind.CARRY, count, 2, queries))
         low = scores.astype(np.int16) & ((1 << LOW_BITS) - 1)
         carries = self._is_negative(self._reveal(low + offsets[:, 0]), *tables)
-        flips = np.unpackbits(self._reveal(carries ^ coin_bits), -1, low.shape[1]).astype(np.int16)
+        flips = np.unpackbits(self._reveal(carries ^ coin_bits), -1, count).astype(np.int16)
         high = (scores >> LOW_BITS).astype(np.int16)
         shortened: Array = high + flips * self._one + (1 - 2 * flips) * coins[:, 0]
         return shortened
 
-    def _heat(self, scores: Array) -> tuple[Array, Array]:
+    def _heat(self, scores: Array, groups: int) -> tuple[Array, Array]:
         """Shares of each group's best score (Q, G), and of whether each contestant won (Q, G, K).
 
         The dealer's `offsets` mask each score's margin over its group's last, and its random
         bits, `coins`, mask who won.
         """
-        _, (offsets, coin_bits, *tables, coins, coin_offsets) = next(self._dealt)
-        queries, rivals, groups = offsets.shape
+        queries, rivals = len(scores), math.ceil(scores.shape[1] / groups) - 1
+        request = Request(Kind.HEAT, groups, rivals + 1, queries)
+        offsets, coin_bits, *tables, coins, coin_offsets = self._deal(request)
         field = np.full((queries, groups * (rivals + 1)), _LOWEST * int(self._one), np.int16)
         field[:, : scores.shape[1]] = scores
         field = np.ascontiguousarray(field.reshape(queries, groups, -1).swapaxes(1, 2))
@@ -169,29 +147,33 @@ class Knockout:
             looked_up = (table >> ((value & 0x7FFF) >> 4 * place & 15)).astype(np.uint8)
             below.append(np.packbits(looked_up & 2, -1))
             equal.append(np.packbits(looked_up & 1, -1) ^ below[-1])
-        borrow = below[3] ^ self._gate(np.stack(below[:3] + equal[1:], 1))
+        borrow = below[3] ^ self._gate(Kind.BORROW, np.stack(below[:3] + equal[1:], 1))
         negative: Array = borrow ^ np.packbits(opened < 0, -1) * self._one
         return negative
 
     def _all(self, planes: Array) -> Array:
         """The AND of shared planes, (Q, P, B) -> (Q, B)."""
         queries, _, size = planes.shape
-        for gates, inputs in _levels(planes.shape[1]):
+        while planes.shape[1] > 1:
+            gates = math.ceil(planes.shape[1] / _MOST_INPUTS)
+            inputs = math.ceil(planes.shape[1] / gates)
             padded = np.full((queries, inputs * gates, size), 255 * self._one, np.uint8)
             padded[:, : planes.shape[1]] = planes
-            planes = self._gate(padded.reshape(queries, inputs, -1)).reshape(queries, gates, size)
+            joined = self._gate(Kind.AND, padded.reshape(queries, inputs, -1))
+            planes = joined.reshape(queries, gates, size)
         return planes[:, 0]
 
-    def _gate(self, planes: Array) -> Array:
-        """The XOR of the next request's terms, each an AND of some planes. (Q, P, B) -> (Q, B).
+    def _gate(self, kind: Kind, planes: Array) -> Array:
+        """The XOR of this kind's terms, each an AND of some planes. (Q, P, B) -> (Q, B).
 
         It is Beaver's product for several factors, in one round: the planes are opened under
         masks, and the dealer has shared the product of every subset of a term's masks.
         """
-        request, (masks, products) = next(self._dealt)
+        request = Request(kind, planes.shape[2], planes.shape[1], len(planes))
+        masks, products = self._deal(request)
         opened = self._reveal(planes ^ masks)
         result = np.zeros_like(planes[:, 0])
-        known = {(): np.full_like(result, 255 * self._one)}
+        known: dict[tuple[int, ...], Array] = {(): np.full_like(result, 255 * self._one)}
         known |= {(plane,): masks[:, plane] for plane in range(request.length)}
         known |= dict(zip(request.monomials(), products.swapaxes(0, 1), strict=True))
         for term in request.terms():

@@ -25,6 +25,7 @@ ROLES = "server", "client", "dealer"
 MAX_FRAME = 1 << 26  # bytes
 _MAX_TEXT = 1 << 16
 _HEADER = struct.Struct("<q")
+_WOULD_BLOCK = BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError
 _REFUSED = ~len(ROLES)  # in place of a count, as ~role is for a party that was lost
 
 
@@ -114,24 +115,25 @@ class Link:
         self.sent += sum(_HEADER.size + frame.nbytes for frame in outgoing)
         try:
             while unsent or unfilled:
-                awaited: list[int] = []
-                tried = bool(unsent) + bool(unfilled)
-                if unsent:
-                    with _noting(awaited, select.POLLOUT):
-                        unsent[0] = unsent[0][self.connection.send(unsent[0]) :]
+                moved = 0
+                with suppress(*_WOULD_BLOCK):
+                    if unsent:
+                        moved = self.connection.send(unsent[0])
+                        unsent[0] = unsent[0][moved:]
                         if not unsent[0]:
                             unsent.popleft()
-                if unfilled:
-                    with _noting(awaited, select.POLLIN):
-                        count = self.connection.recv_into(unfilled)
-                        if not count:
+                with suppress(*_WOULD_BLOCK):
+                    if unfilled:
+                        moved = self.connection.recv_into(unfilled)
+                        if not moved:
                             raise ConnectionResetError
-                        unfilled = unfilled[count:] or next(buffers, None)
-                if len(awaited) == tried:
-                    self._wait(awaited[0] | awaited[-1])
+                        unfilled = unfilled[moved:] or next(buffers, None)
+                if not moved:
+                    self._wait(select.POLLOUT * bool(unsent) | select.POLLIN * bool(unfilled))
         except OSError as error:
             if unsent and self.timeout:
-                self._read_last_words()
+                with suppress(OSError, struct.error):  # it may have said why it left
+                    self._check_for_farewell(*_HEADER.unpack(self.connection.recv(_HEADER.size)))
             message = f"The {self.peer} left before the session ended. See its output."
             raise PartyLost(self.peer, message) from error
 
@@ -152,19 +154,12 @@ class Link:
             lost = ROLES[~count]
             raise PartyLost(lost, f"The {self.peer} lost the {lost}. See the {lost}'s output.")
 
-    def _read_last_words(self) -> None:
-        with suppress(OSError, struct.error):
-            self._check_for_farewell(*_HEADER.unpack(self.connection.recv(_HEADER.size)))
-
     def _wait(self, events: int) -> None:
         poll = select.poll()
         poll.register(self.connection, events)
         if not poll.poll(1000 * self.timeout):
-            raise PartyLost(
-                self.peer,
-                f"The {self.peer} was silent for {self.timeout:g} s. Check it and the third party, "
-                "or raise the timeout.",
-            )
+            silent = f"The {self.peer} was silent for {self.timeout:g} s."
+            raise PartyLost(self.peer, f"{silent} Check the other parties, or raise the timeout.")
 
 
 def printable(text: Tensor) -> str:
@@ -181,25 +176,11 @@ def _frames(tensors: Sequence[Tensor]) -> Iterator[memoryview]:
     for words in tensors:
         header, body = _HEADER.pack(words.numel()), _bytes(words.contiguous())
         # One packet for a small frame, and no copy of a large one.
-        yield from (
-            [memoryview(header + body)] if len(body) < 1 << 16 else [memoryview(header), body]
-        )
+        yield from map(memoryview, [header + body] if len(body) < 1 << 16 else [header, body])
 
 
 def _bytes(words: Tensor) -> memoryview:
     return words.numpy().reshape(-1).view(np.uint8).data
-
-
-@contextmanager
-def _noting(awaited: list[int], event: int) -> Iterator[None]:
-    try:
-        yield
-    except BlockingIOError:
-        awaited.append(event)
-    except ssl.SSLWantReadError:
-        awaited.append(select.POLLIN)
-    except ssl.SSLWantWriteError:
-        awaited.append(select.POLLOUT)
 
 
 @contextmanager
@@ -209,7 +190,7 @@ def closed_on_error(*links: Link) -> Iterator[None]:
         yield
     except BaseException as error:
         for link in links:
-            if isinstance(error, PartyLost) and error.role in ROLES:
+            if isinstance(error, PartyLost):
                 link.explain(error)
             link.close()
         raise

@@ -9,10 +9,10 @@ import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-import numpy as np
 from torch import Tensor
 
 from bioveil import files
+from bioveil.errors import BioveilError
 from bioveil.mpc import protocols, ring
 from bioveil.mpc.client import Client
 from bioveil.mpc.dealing import Dealer
@@ -48,35 +48,31 @@ class LocalSession(Client):
         if mode == "decision" and threshold is None:
             Enrolled(gallery).calibrated(claimed=False)  # so that a refusal is the caller's
         with ExitStack() as stack:
-            self._folder, self._enrolled = Path(tempfile.mkdtemp(prefix="bioveil-")), 0
-            stack.callback(shutil.rmtree, self._folder, ignore_errors=True)
-            self._write(gallery)
+            self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bioveil-")))
+            self._enrolled, self.length = 0, gallery.shape[1]
+            self.enrol(gallery)
             to_server, server_to_client = connected_pair()
             to_dealer, dealer_to_client = connected_pair()
             server_to_dealer, dealer_to_server = connected_pair()
-            links = Link(to_server, "server", timeout), Link(to_dealer, "dealer", timeout)
             terms = str(self._folder), mode, threshold
             _start(stack, timeout, terms, client=server_to_client, dealer=server_to_dealer)
             _start(stack, timeout, None, client=dealer_to_client, server=dealer_to_server)
-            super().__init__(*links)
+            super().__init__(Link(to_server, "server", timeout), Link(to_dealer, "dealer", timeout))
             self._cleanup = stack.pop_all()
 
     def enrol(self, templates: Tensor) -> None:
         """Give the server more rows. The next batch is matched against them too."""
-        self._check_open()
+        if not self._folder.exists():
+            raise BioveilError("This session has ended. Start another.")
         templates = ring.checked("The enrolment", templates, self.length)
         ring.check_shape("The gallery", (self._enrolled + len(templates), self.length))
-        self._write(templates)
+        path = self._folder / f"{self._enrolled:07}.npz"
+        files.write_arrays(path, {"embeddings": templates.numpy()})
+        self._enrolled += len(templates)
 
     def close(self) -> None:
         with self._cleanup:
             super().close()
-
-    def _write(self, templates: Tensor) -> None:
-        path = self._folder / f"{self._enrolled:07}.npy"
-        with files.replacing(path) as temporary, temporary.open("wb") as file:
-            np.save(file, templates.numpy())
-        self._enrolled += len(templates)
 
 
 def _start(stack: ExitStack, timeout: float, terms: object, **ends: socket.socket) -> None:

@@ -6,26 +6,26 @@ authority's.
 
 import queue
 import socket
+import socketserver
 import ssl
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import platformdirs
 import torch
 
-from bioveil import _certificates
-from bioveil._addresses import LOOPBACK, is_loopback, parse_address
+from bioveil import _links
+from bioveil._links import LOOPBACK, is_loopback, parse_address
 from bioveil.errors import BioveilError
 from bioveil.mpc.link import ROLES, Link, PartyLost, Refusal, closed_on_error
 
 WIRE_FORMAT = 3
 MAX_TIMEOUT = 86_400
 _MAGIC = int.from_bytes(b"bioveil\0", "little")
-_GREETING_SECONDS, _MOST_GREETINGS = 5, 128
+_GREETING_SECONDS, _MOST_THREADS = 5, 1000
 _TLS_HANDSHAKE = b"\x16"
 
 
@@ -36,7 +36,7 @@ def certificate_folder() -> Path:
 def issue_certificates(folder: Path, clients: Sequence[str]) -> list[Path]:
     """Write those files that are missing, under the folder's authority, and list them."""
     for name in clients:
-        _certificates.check_name(name, "client", ("authority", "server", "dealer"))
+        _links.check_name(name, "client", ("authority", "server", "dealer"))
     made, authority = [], folder / "authority.pem"
     if not authority.exists():
         if any(folder.glob("*.pem")):
@@ -44,12 +44,14 @@ def issue_certificates(folder: Path, clients: Sequence[str]) -> list[Path]:
                 f"{folder} holds certificates but no authority.pem, which new ones need. Put it "
                 "back, or name a new folder."
             )
-        made.append(_certificates.write(authority, "authority", None))
-    signer = _certificates.read(authority)
+        made.append(_links.write_certificate(authority, "authority", None))
+    signer = _links.read_certificate(authority)
     for name in "server", "dealer", *clients:
         path = folder / f"{name}.pem"
         if not path.exists():
-            made.append(_certificates.write(path, "client" if name in clients else name, signer))
+            made.append(
+                _links.write_certificate(path, "client" if name in clients else name, signer)
+            )
     return made
 
 
@@ -89,8 +91,8 @@ class Endpoint:
             return
         path = Path(certificate).expanduser()
         try:
-            self._dialling = _certificates.tls_context(path, path)
-            self._listening = _certificates.tls_context(path, path, listening=True)
+            self._dialling = _links.tls_context(path, path)
+            self._listening = _links.tls_context(path, path, listening=True)
         except OSError as error:
             raise BioveilError(
                 f"Cannot use {path} as a certificate ({error}). Give a file that `bioveil party "
@@ -102,9 +104,7 @@ class Endpoint:
         target, deadline = parse_address(address), time.monotonic() + self.timeout
         while True:
             try:
-                connection = socket.create_connection(
-                    target, max(deadline - time.monotonic(), 1e-3)
-                )
+                connection = socket.create_connection(target, self.timeout)
                 break
             except OSError as error:
                 if time.monotonic() >= deadline:
@@ -116,7 +116,6 @@ class Endpoint:
                 time.sleep(0.1)
         try:
             if self._dialling:
-                connection.settimeout(self.timeout)
                 connection = self._dialling.wrap_socket(connection)
             link = Link(connection, peer, self.timeout)
             with closed_on_error(link):
@@ -129,8 +128,6 @@ class Endpoint:
             if not (self._dialling and cause):
                 raise
             remedy = "Give all three parties certificates of one authority"
-            if isinstance(cause, TimeoutError):
-                remedy = "It may be busy: raise the timeout"
             message = f"TLS with the {peer} at {address} failed ({cause}). {remedy}."
             raise PartyLost(peer, message) from error
         return link
@@ -175,75 +172,50 @@ class Endpoint:
         return peer
 
 
-class Door:
+class Door(socketserver.ThreadingTCPServer):
     """Listens at `address`, and greets each caller in a thread, so that none holds up another.
 
     Callers that have none of these `roles` are turned away, and `say` hears why.
     """
 
+    allow_reuse_address = daemon_threads = True
+    request_queue_size = 128
+
     def __init__(
         self, endpoint: Endpoint, address: str, roles: Sequence[str], say: Callable[[str], object]
     ) -> None:
         host, port = parse_address(address)
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
-            family = socket.AF_INET6 if ":" in host else socket.AF_INET
-            self._listener = socket.create_server((host, port), family=family)
+            super().__init__((host, port), socketserver.BaseRequestHandler)
         except OSError as error:
             raise BioveilError(f"Cannot listen on {address}: {error}. Choose another.") from error
-        host, port = self._listener.getsockname()[:2]
+        host, port = self.socket.getsockname()[:2]
         self.address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         self._endpoint, self._roles, self._say = endpoint, roles, say
         self._admitted = queue.SimpleQueue[Link]()
-        self._greeted: list[socket.socket] = []  # those whose greeting goes on, the oldest first
-        self._lock, self._closed = threading.Lock(), False
-        threading.Thread(target=self._listen, daemon=True).start()
+        threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
 
     def next(self, absent: str = "") -> Link:
         """The next caller. `absent` names who is missing at the timeout, and without it none is."""
         try:
             return self._admitted.get(timeout=self._endpoint.timeout if absent else None)
         except queue.Empty as error:
-            raise PartyLost(
-                self._roles[0],
-                f"No {absent} arrived within {self._endpoint.timeout:g} s. Check the addresses, "
-                "or raise the timeout.",
-            ) from error
+            late = f"No {absent} arrived within {self._endpoint.timeout:g} s."
+            raise BioveilError(f"{late} Check the addresses, or raise the timeout.") from error
 
-    def close(self) -> None:
-        self._closed = True
-        with suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)
-        self._listener.close()
+    def verify_request(self, *_: object) -> bool:
+        return threading.active_count() < _MOST_THREADS
 
-    def __enter__(self) -> Self:
-        return self
+    def finish_request(self, request: Any, client_address: Any) -> None:
+        try:
+            self._admitted.put(self._endpoint.admit(request, self._roles))
+        except (BioveilError, OSError) as error:
+            self._say(f"A caller from {client_address[0]} was turned away: {error}")
 
     def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def _listen(self) -> None:
-        while not self._closed:
-            try:
-                caller, (host, *_) = self._listener.accept()
-            except OSError:  # the caller has left, or no file can be opened just now
-                time.sleep(0.05)
-                continue
-            with self._lock:
-                self._greeted.append(caller)
-                if len(self._greeted) > _MOST_GREETINGS:
-                    with suppress(OSError):
-                        self._greeted.pop(0).shutdown(socket.SHUT_RDWR)
-            threading.Thread(target=self._greet, args=(caller, host), daemon=True).start()
-
-    def _greet(self, caller: socket.socket, host: str) -> None:
-        try:
-            with caller.dup() as connection:  # TLS takes a socket over, and `caller` must stay
-                self._admitted.put(self._endpoint.admit(connection, self._roles))
-        except (BioveilError, OSError) as error:
-            self._say(f"A caller from {host} was turned away: {error}")
-        finally:
-            with self._lock, caller, suppress(ValueError):
-                self._greeted.remove(caller)
+        self.shutdown()
+        self.server_close()
 
 
 def connected_pair() -> tuple[socket.socket, socket.socket]:

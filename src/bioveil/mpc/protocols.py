@@ -9,8 +9,6 @@ Q queries, N gallery rows, L template length, W bytes of a name.
 
 import math
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -74,8 +72,8 @@ class _Prepared(NamedTuple):
 
     queries: int
     query_masks: list[Tensor]
-    early_terms: Shared
-    knockout: list[tuple[Request, list[Array]]]
+    early_terms: Tensor
+    knockout: list[list[Array]]
     pick_masks: list[Tensor]
     pick_product: Tensor
 
@@ -88,6 +86,8 @@ class Matcher:
         self.communicator = _Communicator(ROLES.index(role), other)
         self.provider = _Provider(supply)
         self.prepared: _Prepared | None = None
+        if mode != "decision":
+            ring.load_kernel()
 
     def batch_sizes(self, gallery: Gallery, queries: int) -> list[int]:
         """How both parties split a batch, to bound their memory."""
@@ -99,15 +99,14 @@ class Matcher:
         """Fetch and compute, for the next batch of decisions, all that needs no query."""
         if self.prepared and self.prepared.queries == queries:
             return self.prepared
-        supply, rows = self._supply, len(gallery.rows)
-        first = Request(Kind.QUERY, *gallery.rows.shape, queries, narrow=True)
-        last = Request(Kind.PICK, *gallery.names.shape, queries, narrow=True)
+        supply, (rows, length) = self._supply, gallery.rows.shape
+        first = Request(Kind.QUERY, rows, length, queries, narrow=True)
+        last = Request(Kind.PICK, rows, gallery.names.shape[1], queries, narrow=True)
         contest = knockout.requests(rows + 1, queries)
         query_masks, *contest_masks, pick_masks = map(supply.masks, [first, *contest, last])
-        with self._computing():
-            early = self._early_terms(gallery, first, query_masks)
+        early = self._early_terms(gallery, first, query_masks)
         dealt = [
-            (request, [part.numpy() for part in masks + supply.products(request)])
+            [part.numpy() for part in masks + supply.products(request)]
             for request, masks in zip(contest, contest_masks, strict=True)
         ]
         (pick_product,) = supply.products(last)
@@ -117,30 +116,25 @@ class Matcher:
     def answer(self, gallery: Gallery, queries: Tensor) -> Tensor | None:
         """The client gets the dot products (Q, N), or labels (Q, 8 + W). The server gets None."""
         steps = {"fixed-gallery": self._dots, "paper": self._masking_anew, "decision": self._decide}
-        with self._computing():
-            revealed: Tensor | None = steps[self._mode](gallery, queries).reveal(dst=CLIENT)
-        return revealed
-
-    @contextmanager
-    def _computing(self) -> Iterator[None]:
-        """Within this block, and in this thread, CrypTen acts as this party."""
-        token = _acting.set(self)
+        token = _acting.set(self)  # so that in this thread CrypTen acts as this party
         try:
-            yield
+            revealed: Tensor | None = steps[self._mode](gallery, queries).reveal(dst=CLIENT)
         finally:
             _acting.reset(token)
+        return revealed
 
     def _masking_anew(self, gallery: Gallery, queries: Tensor) -> Shared:
         """HFCF §3.6: CrypTen's Beaver product, which sends the whole gallery under a new mask."""
-        dots = [shared(rows).matmul(shared(queries.T)).share for rows in ring.blocks(gallery.rows)]
+        blocks = gallery.rows.split(ring.BLOCK_ELEMENTS // queries.shape[1])
+        dots = [shared(rows).matmul(shared(queries.T)).share for rows in blocks]
         return shared(torch.cat(dots).T)
 
     def _dots(self, gallery: Gallery, queries: Tensor) -> Shared:
         """G·q = G·(q − a) + (G − B)·a + B·a: the server's term, the client's, and the dealer's."""
-        request = Request(Kind.QUERY, *gallery.rows.shape, len(queries))
+        request = Request(Kind.QUERY, len(gallery.rows), queries.shape[1], len(queries))
         masks = self._supply.masks(request)
         servers_term = self._servers_term(gallery, queries, masks)
-        return servers_term + self._early_terms(gallery, request, masks)
+        return servers_term + shared(self._early_terms(gallery, request, masks))
 
     def _servers_term(self, gallery: Gallery, queries: Tensor, masks: list[Tensor]) -> Shared:
         masked = shared(queries - masks[0] if masks else queries).reveal(dst=SERVER)
@@ -148,18 +142,20 @@ class Matcher:
             return shared(queries.new_zeros(len(queries), len(gallery.rows)))
         return shared(ring.products(masked, gallery.rows))
 
-    def _early_terms(self, gallery: Gallery, request: Request, masks: list[Tensor]) -> Shared:
+    def _early_terms(self, gallery: Gallery, request: Request, masks: list[Tensor]) -> Tensor:
         (dealt,) = self._supply.products(request)
-        return shared(ring.products(masks[0], gallery.rows) + dealt if masks else dealt)
+        return ring.products(masks[0], gallery.rows) + dealt if masks else dealt
 
     def _decide(self, gallery: Gallery, queries: Tensor) -> Shared:
         """The server's threshold is the last contestant, so it loses ties, and it has no label."""
         prepared, self.prepared = self.prepare(gallery, len(queries)), None  # masks serve once
-        dots = self._servers_term(gallery, queries, prepared.query_masks) + prepared.early_terms
+        servers_term = self._servers_term(gallery, queries, prepared.query_masks)
+        dots = servers_term + shared(prepared.early_terms)
         bar = math.ceil(gallery.threshold * ring.NARROW_SCALE**2)
         field = np.pad(dots.share.numpy(), ((0, 0), (0, 1)), constant_values=bar)
         field -= bar % (1 << knockout.LOW_BITS)  # so that the threshold has no low bits to lose
-        won = knockout.Knockout(self._leads, _reveal, prepared.knockout).winner(field)
+        contest = knockout.Knockout(self._leads, _reveal, lambda _: prepared.knockout.pop(0))
+        won = contest.winner(field)
         chosen = torch.from_numpy(np.packbits(won[:, :-1], -1))
         numbers = torch.from_numpy(np.arange(1, field.shape[1], dtype="<i8")[:, None].view("u1"))
         # The same three terms as for the dot products, with XOR for the sum.

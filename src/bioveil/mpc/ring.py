@@ -50,34 +50,27 @@ def checked(what: str, templates: Tensor, length: int | None = None) -> Tensor:
     if not templates.is_floating_point():
         raise BioveilError(f"{what} must hold floating-point numbers, got {templates.dtype}.")
     templates = templates.detach().cpu().to(torch.promote_types(templates.dtype, torch.float32))
-    lengths = torch.cat([norms(block) for block in blocks(templates)])
+    lengths = norms(templates)
     unusable = (~lengths.isfinite() | (lengths == 0)).nonzero()
     if len(unusable):
         raise BioveilError(f"{what} has a row that is zero or not finite: {int(unusable[0])}.")
     return templates
 
 
-def blocks(templates: Tensor) -> list[Tensor]:
-    return list(templates.split(BLOCK_ELEMENTS // templates.shape[1]))
-
-
 def norms(templates: Tensor) -> Tensor:
-    lengths: Tensor = torch.linalg.vector_norm(templates, dim=1, dtype=torch.float64)
-    return lengths
+    """In float64, and block by block, so that no copy of all the rows is made."""
+    blocks = templates.split(BLOCK_ELEMENTS // templates.shape[1])
+    return torch.cat([torch.linalg.vector_norm(block.double(), dim=1) for block in blocks])
 
 
-def encode(templates: Tensor, divisors: Tensor) -> Tensor:
-    """Each row over its divisor, which must leave it no longer than 1. -> int64 (N, L)."""
-    return (templates / (divisors[:, None] / (1 << BITS))).round_().long().contiguous()
-
-
-def encode_narrow(templates: Tensor) -> Tensor:
-    """Each row at the length NARROW_SCALE. -> int32 (N, L)."""
-    return (templates / (norms(templates)[:, None] / NARROW_SCALE)).round_().int().contiguous()
-
-
-def decode(dots: Tensor) -> Tensor:
-    return dots.double() / (1 << 2 * BITS)
+def encode(templates: Tensor, divisors: Tensor, narrow: bool) -> Tensor:
+    """Each row over its divisor, which must leave it no longer than 1, as int32 or int64."""
+    scale, word = (NARROW_SCALE, torch.int32) if narrow else (1 << BITS, torch.int64)
+    encoded, step = torch.empty(templates.shape, dtype=word), BLOCK_ELEMENTS // templates.shape[1]
+    for start in range(0, len(templates), step):
+        block = slice(start, start + step)
+        encoded[block] = (templates[block] / (divisors[block, None] / scale)).round_()
+    return encoded
 
 
 def products(queries: Tensor, rows: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from bioveil import files
 from bioveil.errors import BioveilError
 from bioveil.mpc import protocols, ring
 from bioveil.mpc.dealing import TICKET_WORDS, Kind, Request, Supply
-from bioveil.mpc.link import Link, Refusal, closed_on_error, empty
+from bioveil.mpc.link import Link, Refusal, closed_on_error
 from bioveil.mpc.templates import Blocks, Source
 from bioveil.names import folded
 
@@ -109,8 +109,6 @@ class Server:
         say: Callable[[str], object] = str,
     ) -> None:
         protocols.check_mode(mode, threshold)
-        if mode != "decision":
-            ring.load_kernel()
         self.mode, self.ledger = mode, ledger
         self._source, self._threshold, self._say = source, threshold, say
         self._secret = ledger.secret if ledger else secrets.token_bytes(32)
@@ -155,23 +153,13 @@ class Server:
             threshold = enrolled.calibrated(claimed=False)
             claim_threshold = enrolled.calibrated(claimed=True) if names else threshold
             self._say(f"The threshold for these {len(templates):,} is {threshold:.4f}.")
-        word = torch.int32 if self.mode == "decision" else torch.int64
-        rows = empty(templates.shape, word)
-        for block, encoded in zip(ring.blocks(templates), ring.blocks(rows), strict=True):
-            encoded[:] = self._encoded(block)
-        norms = torch.cat([ring.norms(block) for block in ring.blocks(templates)])
+        norms = ring.norms(templates)
+        # `paper` takes out only a power of two, so that any range of C fits the fixed point.
+        divisors = norms / norms.frexp().mantissa if self.mode == "paper" else norms
+        rows = ring.encode(templates, divisors, narrow=self.mode == "decision")
         people = {folded(name): (row, name) for row, name in enumerate(names)}
         blocks = Blocks(rows, names, self._secret)
         return Edition(blocks, norms, enrolled.terms, threshold, claim_threshold, people)
-
-    def _encoded(self, templates: Tensor) -> Tensor:
-        if self.mode == "decision":
-            return ring.encode_narrow(templates)
-        norms = ring.norms(templates)
-        if self.mode == "paper":
-            # It takes out only a power of two, so that any range of C fits the fixed point.
-            return ring.encode(templates, norms / norms.frexp().mantissa)
-        return ring.encode(templates, norms)
 
 
 class _Session:
@@ -192,29 +180,27 @@ class _Session:
     def run(self) -> int:
         client, answered = self._client, 0
         while (count := int(client.receive(1))) != protocols.END:
-            if count == protocols.PREPARE and self._server.mode == "decision":
-                self._prepare(int(client.receive(1)))
-            else:
-                self._answer(count)
-                answered += count
+            ahead = count == protocols.PREPARE and self._server.mode == "decision"
+            if ahead:
+                count = int(client.receive(1))
+            client.expect(ahead <= count <= ring.MAX_ROWS)
+            self._serve_batch(count, ahead)
+            answered += 0 if ahead else count
         self._dealer.send(Request(Kind.END))
         return answered
 
-    def _prepare(self, count: int) -> None:
-        self._client.expect(0 < count <= ring.MAX_ROWS)
+    def _serve_batch(self, count: int, ahead: bool) -> None:
+        ledger = self._server.ledger
+        if ledger and count and not ahead:  # first, so that a client gains nothing by hanging up
+            ledger.charge(self._client.name, count)
         gallery = self._send_changes()
-        self._matcher.prepare(gallery, self._matcher.batch_sizes(gallery, count)[0])
-        self._send_tally()
-
-    def _answer(self, count: int) -> None:
-        self._client.expect(0 <= count <= ring.MAX_ROWS)
-        if count and self._server.ledger:  # first, so that a client gains nothing by hanging up
-            self._server.ledger.charge(self._client.name, count)
-        gallery = self._send_changes()
-        for size in self._matcher.batch_sizes(gallery, count):
-            self._matcher.answer(gallery, gallery.rows.new_zeros(size, self._length))
-        if count:
-            self._send_tally()
+        sizes = self._matcher.batch_sizes(gallery, count)
+        if ahead:
+            self._matcher.prepare(gallery, sizes[0])
+        else:
+            for size in sizes:
+                self._matcher.answer(gallery, gallery.rows.new_zeros(size, self._length))
+        self._client.send([self._supply.nanoseconds, self._dealer.bytes])
 
     def _send_changes(self) -> protocols.Gallery:
         """Bring the client and the dealer up to date. Returns the gallery that they then have."""
@@ -231,7 +217,6 @@ class _Session:
                 client.send(edition.norms.view(torch.int64))
             else:
                 self._send_blocks(blocks)
-            self._send_tally()
         return protocols.Gallery(blocks.rows, blocks.names, edition.threshold)
 
     def _send_blocks(self, blocks: Blocks) -> None:
@@ -244,6 +229,3 @@ class _Session:
         for block in client.receive(count, dtype=torch.uint8).nonzero()[:, 0].tolist():
             for masked in blocks.masked(block):
                 client.send(masked)
-
-    def _send_tally(self) -> None:
-        self._client.send([self._supply.nanoseconds, self._dealer.bytes])

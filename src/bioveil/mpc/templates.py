@@ -16,6 +16,7 @@ from typing import IO, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.lib import format as npy
 from torch import Tensor
 
@@ -90,8 +91,7 @@ class Enrolled(NamedTuple):
                 f"A gallery of fewer than {calibration.LEAST_PEOPLE} rows cannot set its own "
                 "threshold. Give a threshold, a cosine from -1 to 1."
             )
-        unit = [block / ring.norms(block)[:, None] for block in ring.blocks(self.templates)]
-        unit_rows = torch.cat([block.float() for block in unit])
+        unit_rows = F.normalize(self.templates).float()
         return calibration.search_threshold(unit_rows, claimed=claimed)
 
 
@@ -163,7 +163,7 @@ class Blocks:
     def __init__(self, rows: Tensor, names: Sequence[str], secret: bytes) -> None:
         self.rows, self.names = rows, _padded(names, len(rows))
         narrow = rows.dtype == torch.int32
-        self.request = Request(Kind.GALLERY, *rows.shape, self.names.shape[1], narrow)
+        self.request = Request(Kind.GALLERY, len(rows), rows.shape[1], self.names.shape[1], narrow)
         secret += repr(self.request[2:]).encode()
         keys, sizes, digests = [], [], []
         for number, (row, name) in enumerate(zip(rows.numpy(), self.names.numpy(), strict=True), 1):
@@ -186,11 +186,11 @@ class Blocks:
 
 
 def _padded(names: Sequence[str], rows: int) -> Tensor:
-    """Each name in UTF-8 and then zeros. -> (N, W), where 8 divides W."""
+    """Each name in UTF-8, and then at least four zeros for the client to check. -> (N, W)."""
     if not names:
         return torch.zeros(rows, 8, dtype=torch.uint8)
     encoded = [name.encode() for name in names]
-    width = _NAME_STEP * math.ceil(max(map(len, encoded)) / _NAME_STEP)
+    width = _NAME_STEP * math.ceil((max(map(len, encoded)) + 4) / _NAME_STEP)
     if rows * width > MAX_FRAME:
         raise BioveilError(f"{max(names, key=len)} is too long a name for {rows:,} rows.")
     return torch.from_numpy(np.array(encoded, f"S{width}").view(np.uint8).reshape(rows, width))
