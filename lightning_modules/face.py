@@ -28,7 +28,7 @@ from bioveil.tensors import exact
 from bioveil.transforms.encoder import ROWS, ChannelOrder
 from bioveil.uploads import NoisyEncoding, UploadProtection
 from bioveil.uploads.base import Intercepted, inputs_of, seeded
-from bioveil.uploads.hfcf import build_encoder
+from bioveil.uploads.methods import build_encoder
 
 _IMAGES_TO_FIT = 2048
 HEADS = {k.__name__.lower(): class_path(k) for k in (ArcFace, CosFace, AdaFace, PartialFC)}

@@ -17,7 +17,8 @@ def fingerprint(state: Mapping[str, Any]) -> str:
     for name, tensor in state.items():
         if isinstance(tensor, Tensor):
             digest.update(name.encode())
-            digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+            values = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
+            digest.update(values.numpy().data)
     return digest.hexdigest()[:32]
 
 

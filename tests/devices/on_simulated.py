@@ -16,8 +16,8 @@ from lightning import Callback
 from simulated import DEVICE, counts
 
 from bioveil.attacks import UploadLeak
-from bioveil.audit.face import uploads
-from bioveil.audit.face.attacker import Attacker
+from bioveil.audit import uploads
+from bioveil.audit.linkage import Attacker
 from bioveil.cli import main
 from bioveil.foreign import model_file
 from bioveil.foreign.network import ForeignNetwork

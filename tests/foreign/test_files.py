@@ -11,8 +11,7 @@ from torchvision.models import resnet18
 
 from bioveil.errors import BioveilError
 from bioveil.foreign import model_file
-from bioveil.foreign.network import ForeignNetwork
-from bioveil.foreign.teachers import FastPReLU
+from bioveil.foreign.network import FastPReLU, ForeignNetwork
 from bioveil.recognizers import load_recognizer
 
 IMAGES = torch.randint(256, (5, 3, 16, 16), generator=torch.Generator().manual_seed(0)).float()

@@ -21,7 +21,7 @@ from PIL import Image
 
 from bioveil import api
 from bioveil.errors import BioveilError
-from bioveil.foreign import model_file, state_dicts, trial
+from bioveil.foreign import model_file, network
 from bioveil.foreign.network import ForeignNetwork
 from bioveil.recognizers import load_recognizer
 
@@ -277,13 +277,13 @@ def test_a_real_models_range_and_order_are_found_by_trial(benchmarks, name, form
 
 def test_an_order_that_the_trial_cannot_tell_is_asked_for(benchmarks):
     blueprint = model_file.read(f"{benchmarks('models/dlib_resnet.onnx')},range=-1:1")
-    network = ForeignNetwork(blueprint | {"order": "rgb"})
+    model = ForeignNetwork(blueprint | {"order": "rgb"})
 
     def either_way(inputs):  # half of it is RGB, and half BGR
-        return torch.cat([network(127.5 * (x + 1)) for x in (inputs, inputs.flip(1))], 1)
+        return torch.cat([model(127.5 * (x + 1)) for x in (inputs, inputs.flip(1))], 1)
 
     with pytest.raises(BioveilError, match="order=rgb or ,order=bgr"):
-        trial.settle(blueprint, either_way)
+        network.settle(blueprint, either_way)
 
 
 def test_a_state_dicts_order_is_found_by_trial_whatever_its_names_say(benchmarks, monkeypatch):
@@ -291,7 +291,7 @@ def test_a_state_dicts_order_is_found_by_trial_whatever_its_names_say(benchmarks
     source = benchmarks("models/mobilefacenet.onnx")
     swapped = rewritten(source, "bgr.onnx", **SWAPPED) + ",range=-1:1,order=bgr"
     layers = ForeignNetwork(model_file.read(swapped), trainable=True).body
-    monkeypatch.setattr(state_dicts, "build", lambda weights: layers)
+    monkeypatch.setattr(network, "iresnet", lambda blueprint: layers)
     torch.save(iresnet18("irse", torch.zeros(1, 3, 112, 112))[0], "unprefixed.pth")
     assert model_file.read("unprefixed.pth")["usual"] == "rgb"
     assert load_recognizer("unprefixed.pth").network.blueprint["order"] == "bgr"
@@ -317,7 +317,7 @@ def test_a_stored_fingerprint_keeps_its_range_and_order_without_a_trial(monkeypa
     tried = load_recognizer("a.onnx")
     assert tried.fingerprint != stored
     assert not tried.made(stored)  # what it has embedded so far would no longer match
-    monkeypatch.delattr(trial, "settle")
+    monkeypatch.delattr(network, "settle")
     model = load_recognizer("a.onnx")
     assert not model.made("0" * 32)
     assert model.made(stored)

@@ -16,7 +16,7 @@ from bioveil.datamodules.formats.image_set import FaceDataset
 from bioveil.errors import BioveilError
 from bioveil.lightning_modules import FaceRecognizer
 from bioveil.recognizers import Pretrained, Recognizer
-from bioveil.recognizers.loader import source_of
+from bioveil.recognizers.base import source_of
 from bioveil.transforms import Encoder
 from bioveil.uploads import UploadProtection
 

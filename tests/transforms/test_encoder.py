@@ -11,7 +11,7 @@ from PIL import Image
 
 from bioveil.datamodules.augmentation import FaceAugmentation, Pipeline
 from bioveil.errors import BioveilError
-from bioveil.transforms import DLBP, LBP, ROWS, BlockDCT, Encoder, FusedDCT, block_dct, dct, lbp
+from bioveil.transforms import DLBP, LBP, ROWS, BlockDCT, Encoder, block_dct, dct, lbp
 
 KINDS = "noise", "few levels", "grey", "flat", "saturated"
 TABLE_1 = {
@@ -106,7 +106,7 @@ def test_the_steps_are_kornia_modules_that_compose_with_kornias_own(device):
     coefficients = oracle.block_dct(mirrored)
     for step, expected in (
         (BlockDCT(), coefficients.reshape(192, 7, 6)),
-        (FusedDCT(), oracle.fuse(coefficients)[0][1:]),
+        (Encoder("dctdp-ff"), oracle.fuse(coefficients)[0][1:]),
         (LBP(), oracle.lbp(mirrored)),
         (DLBP(), oracle.dlbp(mirrored)),
         (Encoder("hfcf-lbp-concat"), oracle.encode("hfcf-lbp-concat", mirrored)),

@@ -38,8 +38,8 @@ class ClientHalf(nn.Module):
         model = checkpoints.rebuild(kind, given)
         model.protection.start_epoch(options.get("epoch", 0))
         model.protection.training_only = None
-        model.backbone, model.head = nn.Identity(), nn.Identity()  # type: ignore[assignment]
-        self.model = model.eval()
+        model.backbone, model.head = nn.Identity(), nn.Identity()
+        self.model: FaceRecognizer = model.eval()
 
     @classmethod
     def load(cls, path: str | Path) -> Self:

@@ -1,13 +1,19 @@
 """A foreign model as the user names it: `FILE[,order=bgr][,range=0:1][,size=112][,output=2]`."""
 
+import math
 import re
+import zipfile
+from collections import Counter
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote
 
+import onnx
 import torch
+from onnx import external_data_helper
+from torch import Tensor, nn
 
 from bioveil.errors import BioveilError
 
@@ -25,6 +31,24 @@ _FORMS = {
 }
 _ON_THE_HUB = re.compile(r"hf://([^/]+/[^/@]+)(?:@(refs/[^/]+/[^/]+|[^/]+))?/(.+)")
 _LARGEST_USUAL_SIDE = 160
+
+# The IResNet weights of insightface, AdaFace and TFace, and their names in our `IResNet`.
+_ARCFACE_TORCH, _IRSE = "conv1.weight", "input_layer.0.weight"  # the first tensor of each layout
+_IN_A_BLOCK = "bn1", "conv1", "bn2", "prelu", "conv2", "bn3"
+_NAMES = {
+    **{"conv1": "stem.0", "bn1": "body.0", "prelu": "body.1"},
+    **{"bn2": "last", "fc": "linear", "features": "norm"},
+    **{"input_layer.0": "stem.0", "input_layer.1": "body.0", "input_layer.2": "body.1"},
+    **{"output_layer.0": "last", "output_layer.3": "linear", "output_layer.4": "norm"},
+    **{f"block.{name}": f"residual.{n}" for n, name in enumerate(_IN_A_BLOCK)},
+    **{f"block.res_layer.{n}": f"residual.{n}" for n in range(6)},
+    **{
+        f"block.{name}.{n}": f"shortcut.{n}"
+        for name in ("downsample", "shortcut_layer")
+        for n in (0, 1)
+    },
+}
+_BLOCK = re.compile(r"((?:layer\d|body)\.\d+)\.")
 
 
 def split(model: str) -> tuple[str, dict[str, str]]:
@@ -58,9 +82,7 @@ def read(model: str) -> Blueprint:
         blueprint, stated = _read_onnx(path, beside)
         options = stated | options
     else:
-        from bioveil.foreign import state_dicts  # which an ONNX file need not wait for
-
-        blueprint = state_dicts.read(path)
+        blueprint = _read_weights(path)
     blueprint["name"] = path.stem
     blueprint["size"] = _size(path, blueprint["size"], int(options.get("size", 0)))
     blueprint["order"] = options.get("order")
@@ -97,8 +119,6 @@ def _size(path: Path, fixed: int, given: int) -> int:
 
 def _read_onnx(path: Path, beside: Callable[[str], Path]) -> tuple[Blueprint, dict[str, str]]:
     """The graph with all its weights, and the options that its metadata states."""
-    import onnx
-
     try:
         model = onnx.load(path, load_external_data=False)
         _load_external_data(model, path, beside)
@@ -122,10 +142,9 @@ def _read_onnx(path: Path, beside: Callable[[str], Path]) -> tuple[Blueprint, di
             f"{path} is no face recogniser that bioveil can feed. That takes one square colour "
             f"image, (B, 3, side, side) or (B, side, side, 3), and this takes {shapes}."
         )
-    whole_numbers = {onnx.TensorProto.UINT8: [0.0, 255.0], onnx.TensorProto.INT8: [-128.0, 127.0]}
     blueprint = {
         "onnx": torch.frombuffer(bytearray(content), dtype=torch.uint8),
-        "range": whole_numbers.get(inputs[0].elem_type),
+        "range": [0.0, 255.0] if inputs[0].elem_type == onnx.TensorProto.UINT8 else None,
         "size": height,
     }
     metadata = {entry.key: entry.value for entry in model.metadata_props}
@@ -134,8 +153,6 @@ def _read_onnx(path: Path, beside: Callable[[str], Path]) -> tuple[Blueprint, di
 
 def _load_external_data(model: Any, path: Path, beside: Callable[[str], Path]) -> None:
     """Bring in the weights that lie in other files. onnx's own loader refuses a hub's links."""
-    from onnx import external_data_helper
-
     attributes = [attribute.t for node in model.graph.node for attribute in node.attribute]
     for tensor in *model.graph.initializer, *attributes:
         if not external_data_helper.uses_external_data(tensor):
@@ -178,3 +195,95 @@ def _from_the_hub(name: str) -> tuple[Path, Callable[[str], Path]]:
             ) from error
 
     return download(file.name), download
+
+
+class _Inert:
+    """Stands for each class that a training checkpoint names, so that none of them is run."""
+
+    def __init__(self, *_: object) -> None: ...
+
+    def __setstate__(self, _: object) -> None: ...
+
+
+def _read_weights(path: Path) -> Blueprint:
+    stored = _tensors(path)
+    first = next((name for name in stored if name.endswith((_ARCFACE_TORCH, _IRSE))), None)
+    if first is None:
+        raise _refusal(path, "it has no first layer of theirs")
+    prefix = first.removesuffix(_IRSE).removesuffix(_ARCFACE_TORCH)
+    theirs = {k.removeprefix(prefix): v for k, v in stored.items() if k.startswith(prefix)}
+    blocks = list(dict.fromkeys(block[1] for block in map(_BLOCK.match, theirs) if block))
+    blocks.sort(key=lambda name: [int(number) for number in re.findall(r"\d+", name)])
+    weights = {}
+    for name, tensor in theirs.items():
+        module, _, part = _BLOCK.sub("block.", name).rpartition(".")
+        if module not in _NAMES:
+            raise _refusal(path, f"an IResNet has no place for {name}")
+        ours = _NAMES[module].replace("last", f"body.{2 + len(blocks)}")
+        block = _BLOCK.match(name)
+        if block:
+            ours = f"body.{2 + blocks.index(block[1])}.{ours}"
+        weights[f"{ours}.{part}"] = tensor
+    try:
+        layers, size = _layers(weights)
+        layers.load_state_dict(weights, assign=True)
+    except (KeyError, RuntimeError) as error:
+        raise _refusal(path, " ".join(str(error).split())[:200]) from error
+    # AdaFace keeps TFace's names below `model.`, and trains on BGR. Its weights are also passed on
+    # without that prefix, so the names only say what is usual, and a trial decides.
+    orders = {"": "rgb", "model.": "bgr"} if first.endswith(_IRSE) else {"": "rgb"}
+    usual = orders.get(prefix.removeprefix("module."))
+    return {"weights": weights, "usual": usual, "range": [-1.0, 1.0], "size": size}
+
+
+def iresnet(blueprint: Blueprint) -> nn.Module:
+    """The network of a blueprint's `weights`, in evaluation mode."""
+    network = _layers(blueprint["weights"])[0].to_empty(device="cpu")
+    network.load_state_dict(blueprint["weights"])
+    return network.eval()
+
+
+def _layers(weights: dict[str, Tensor]) -> tuple[nn.Module, int]:
+    """The layers that these weights fill, with no memory yet, and the side of their images."""
+    from bioveil.nn.iresnet import ARCHITECTURES, NARROW, IResNet  # an ONNX file need not wait
+
+    widths = Counter(len(v) for name, v in weights.items() if name.endswith("residual.1.weight"))
+    for name, layers in ARCHITECTURES.items():
+        if name != NARROW and widths == dict(zip(layers.widths, layers.depths, strict=True)):
+            break
+    else:
+        raise KeyError(f"no IResNet has these numbers of blocks by width: {dict(widths)}")
+    length, features = weights["linear.weight"].shape
+    side = 16 * math.isqrt(features // max(widths))
+    with torch.device("meta"):
+        network = IResNet(3, side, length, name)
+        if "body.2.shortcut.0.weight" not in weights:  # TFace and AdaFace only subsample there
+            network.body[2].shortcut = nn.MaxPool2d(1, 2)
+        if "norm.weight" not in weights:
+            network.norm = nn.BatchNorm1d(length, affine=False)
+    return network, side
+
+
+def _tensors(path: Path) -> dict[str, Tensor]:
+    try:
+        if path.suffix.lower() == ".safetensors":
+            from safetensors.torch import load_file
+
+            return load_file(path)
+        zipped = zipfile.is_zipfile(path)
+        others = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipped else []
+        with torch.serialization.safe_globals([(_Inert, name) for name in others]):
+            saved = torch.load(path, "cpu", weights_only=True)
+        saved = saved.get("state_dict", saved)
+        return {name: value for name, value in saved.items() if isinstance(value, Tensor)}
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        raise _refusal(
+            path, f"it is damaged, or is no state dict ({type(error).__name__})"
+        ) from error
+
+
+def _refusal(path: Path, reason: str) -> BioveilError:
+    return BioveilError(
+        f"{path} is not a bioveil checkpoint, nor the whole IResNet of insightface, AdaFace or "
+        f"TFace: {reason}. Any other face model can be given as ONNX."
+    )

@@ -1,27 +1,43 @@
-"""A foreign face model as a torch module.
+"""A foreign face model as a torch module, with the pixel range and channel order that it takes.
 
-B batch, D embedding length, S the side of the model's images.
+Those are found by trying the model on drawn faces. They are always at hand, are no one's test data,
+and give one file the same answer in every command.
+
+B batch, D embedding length.
 """
 
+import math
+import sys
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
 from functools import cached_property
 from itertools import product
 from typing import Any
 
 import numpy as np
+import platformdirs
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from bioveil import files
+from bioveil.drawing import draw_face
 from bioveil.errors import BioveilError
-from bioveil.foreign import teachers, trial
-from bioveil.foreign.model_file import Blueprint, channels_last
-from bioveil.tensors import fingerprint
+from bioveil.foreign import onnx_graphs
+from bioveil.foreign.model_file import Blueprint, iresnet
+from bioveil.tensors import exact, fingerprint
 
-_IMAGENET_CLASSES = 1000, 1001
-_SHORTEST_EMBEDDING = 8
-_TYPES = {"float16": np.float16, "double": np.float64, "uint8": np.uint8, "int8": np.int8}
+# The usual one comes first, and wins a tie.
+_RANGES = [-1.0, 1.0], [0.0, 1.0], [0.0, 255.0], [-127.5, 127.5]
+_ORDERS = "rgb", "bgr"
+_TRIAL_FORMAT = 1
+_PEOPLE_FOR_RANGE, _PEOPLE_FOR_ORDER = 8, 24
+_STEADY = 0.5  # the most that light may move an embedding, as a share of the way to other people
+_CONFIRMS, _OVERTURNS = 2.0, 3.0  # standard errors, for and against the usual order
+_SKIN = 1.1, 0.98, 0.92  # red, green and blue, relative to grey
+
+Embed = Callable[..., Tensor]
 
 
 class ForeignNetwork(nn.Module):
@@ -31,23 +47,21 @@ class ForeignNetwork(nn.Module):
         super().__init__()
         self._blueprint, self.name, self.size = blueprint, blueprint["name"], blueprint["size"]
         self.body: nn.Module | None = None
-        if "onnx" in blueprint:
-            runtime = Runtime(blueprint)
-            self.length = runtime.length
-            if trainable:
-                self.body = teachers.from_onnx(blueprint, runtime, _probe(blueprint))
-            else:
-                self.__dict__["_frozen"] = runtime
-        else:
-            self.length = len(blueprint["weights"]["linear.weight"])
-            if trainable:
-                self.body = self._iresnet()
+        onnx = "onnx" in blueprint
+        self.length = self._frozen.length if onnx else len(blueprint["weights"]["linear.weight"])
+        if trainable:
+            with torch.inference_mode(False), torch.random.fork_rng([]):
+                self.body = onnx_graphs.trainable(self._frozen) if onnx else iresnet(blueprint)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A session of ONNX Runtime cannot be copied.
+        return {name: value for name, value in super().__getstate__().items() if name != "_frozen"}
 
     @property
     def blueprint(self) -> Blueprint:
         """All that rebuilds it. The first use settles the pixel range and the channel order."""
         if not self._settled:
-            self._blueprint = trial.settle(self._blueprint, self._frozen)
+            self._blueprint = settle(self._blueprint, self._run_frozen)
         return self._blueprint
 
     @cached_property
@@ -58,7 +72,7 @@ class ForeignNetwork(nn.Module):
         """Whether this model has that fingerprint, which settles whatever is still open."""
         if self._settled:
             return stored == self.fingerprint
-        for pixels, order in product(*trial.candidates(self._blueprint)):
+        for pixels, order in product(*_candidates(self._blueprint)):
             candidate = self._blueprint | {"range": pixels, "order": order}
             if _fingerprint(candidate) == stored:
                 self._blueprint, self.__dict__["fingerprint"] = candidate, stored
@@ -66,10 +80,12 @@ class ForeignNetwork(nn.Module):
         return False
 
     def forward(self, images: Tensor) -> Tensor:
-        inputs = trial.as_inputs(images, self.blueprint)
+        inputs = _as_inputs(images, self.blueprint)
         if self.body is None:
-            return self._frozen(inputs)
-        return teachers.run(self.body, inputs)
+            return self._run_frozen(inputs)
+        with FastPReLU() if inputs.requires_grad else nullcontext():
+            embeddings: Tensor = self.body(inputs.contiguous(memory_format=torch.channels_last))
+        return embeddings.flatten(1)
 
     def train(self, mode: bool = True) -> "ForeignNetwork":
         """BatchNorm keeps the statistics of the far larger set that it was trained on."""
@@ -80,139 +96,167 @@ class ForeignNetwork(nn.Module):
         return bool(self._blueprint["range"] and self._blueprint["order"])
 
     @cached_property
-    def _frozen(self) -> Callable[[Tensor], Tensor]:
-        """The model as its file has it, on inputs of any device. It is no part of a state dict."""
+    def _frozen(self) -> Any:
+        """The model as its file has it, which is no part of a state dict."""
         if "onnx" in self._blueprint:
-            return Runtime(self._blueprint)
-        network = self._iresnet()
-        return lambda inputs: teachers.run(network.to(inputs.device), inputs)
+            return onnx_graphs.Runtime(self._blueprint)
+        with torch.inference_mode(False):
+            return iresnet(self._blueprint)
 
-    def _iresnet(self) -> nn.Module:
-        from bioveil.foreign import state_dicts  # which an ONNX file need not wait for
-
-        with torch.inference_mode(False), torch.random.fork_rng([]):
-            return state_dicts.build(self._blueprint["weights"]).eval()
-
-
-def _probe(blueprint: Blueprint) -> Tensor:
-    """Five images of noise, as the model takes them."""
-    low, high = blueprint["range"] or trial.RANGES[0]
-    shape = 5, 3, blueprint["size"], blueprint["size"]
-    return torch.empty(shape).uniform_(low, high, generator=torch.Generator().manual_seed(0))
+    def _run_frozen(self, inputs: Tensor) -> Tensor:
+        if isinstance(self._frozen, nn.Module):
+            self._frozen.to(inputs.device)
+        return self._frozen(inputs.contiguous(memory_format=torch.channels_last))  # type: ignore[no-any-return]
 
 
-def _fingerprint(blueprint: Blueprint) -> str:
-    options = [
-        blueprint[name] for name in ("order", "range", "size", "output") if name in blueprint
-    ]
+def _fingerprint(blueprint: Blueprint, *more: str) -> str:
+    names = "order", "range", "size", "output", *more
+    options = [blueprint[name] for name in names if name in blueprint]
     stored = blueprint.get("weights") or {"onnx": blueprint["onnx"]}
     return fingerprint({repr(options): torch.zeros(1), **stored})
 
 
-class Runtime:
-    """An ONNX graph in ONNX Runtime: its inputs (B, 3, S, S) on any device -> (B, D) there.
+def _as_inputs(images: Tensor, blueprint: Blueprint) -> Tensor:
+    """RGB (B, 3, H, W) in 0..255 -> the model's own size, range and order."""
+    if images.shape[-1] != blueprint["size"]:
+        images = F.interpolate(images, blueprint["size"], mode="bilinear", antialias=True)
+    low, high = blueprint["range"]
+    inputs: Tensor = images * ((high - low) / 255) + low
+    return inputs.flip(1) if blueprint["order"] == "bgr" else inputs
 
-    The graph gets one image at a time, unless it fixes another number, and torch's number of
-    threads work side by side. So a batch size that is only nominal does no harm, and neither the
-    batch nor the threads can change an embedding.
 
-    Attributes:
-        batch: The images of one call of the graph.
-        output: The name of the output that is the embedding.
-        length: D.
+def _candidates(blueprint: Blueprint) -> tuple[list[Any], list[str]]:
+    """The ranges and the orders that the file and its options leave open."""
+    ranges = [blueprint["range"]] if blueprint["range"] else list(_RANGES)
+    return ranges, [blueprint["order"]] if blueprint["order"] else list(_ORDERS)
+
+
+def settle(blueprint: Blueprint, network: Callable[[Tensor], Tensor]) -> Blueprint:
+    """The blueprint with its `range` and `order`. The answer is cached by the model's content."""
+    key = _fingerprint(blueprint, "usual")
+    cache = platformdirs.user_cache_path("bioveil") / "models" / f"{key}.json"
+    try:
+        answer = files.read_json(cache, _TRIAL_FORMAT)
+    except (OSError, BioveilError):
+        answer = {"format": _TRIAL_FORMAT, **_try(blueprint, network)}
+        with suppress(OSError, BioveilError):  # a home that is full or cannot be written
+            files.write_json(cache, answer)
+    pixels, order = answer["range"], answer["order"]
+    if (pixels, order) != (blueprint["range"] or _RANGES[0], blueprint["order"] or _ORDERS[0]):
+        taken = f"range={pixels[0]:g}:{pixels[1]:g},order={order}"
+        print(f"Tried on drawn faces, {blueprint['name']} takes {taken}.", file=sys.stderr)
+    return blueprint | {"range": pixels, "order": order}
+
+
+def _try(blueprint: Blueprint, network: Callable[[Tensor], Tensor]) -> dict[str, Any]:
+    def embed(images: Tensor, pixels: list[float], order: str) -> Tensor:
+        inputs = _as_inputs(images, blueprint | {"range": pixels, "order": order})
+        with torch.no_grad(), exact(inputs.device):
+            return F.normalize(network(inputs).double()).nan_to_num()
+
+    name, order = blueprint["name"], blueprint["order"] or blueprint.get("usual", _ORDERS[0])
+    pixels, recognises = _find_range(embed, _candidates(blueprint)[0], order or _ORDERS[0], name)
+    if not blueprint["order"] and recognises:
+        order = _find_order(embed, pixels, order)
+    if not order:
+        raise BioveilError(
+            f"Neither its file nor a trial on drawn faces tells the channel order of {name}. Add "
+            ",order=rgb or ,order=bgr to its name. insightface's models are RGB, and AdaFace's BGR."
+        )
+    return {"range": pixels, "order": order}
+
+
+def _find_range(embed: Embed, ranges: list[Any], order: str, name: str) -> tuple[Any, bool]:
+    """The range that works, and whether the model behaves under it as a face recogniser does.
+
+    Under a range that is far too narrow or too wide, all faces get nearly one embedding. Under one
+    that is a little off, darker or paler light moves a face as far as another person would.
     """
-
-    def __init__(self, blueprint: Blueprint) -> None:
-        probe = _probe(blueprint)
-        self._name, self._content = blueprint["name"], blueprint["onnx"]
-        self._sessions: dict[torch.device, Any] = {}
-        try:
-            session = self._session(probe.device)
-            declared = session.get_inputs()[0]
-            self._input = declared.name
-            self._type = _TYPES.get(declared.type.removeprefix("tensor(")[:-1], np.float32)
-            self.channels_last = channels_last(declared.shape)
-            fixed = isinstance(declared.shape[0], int) and declared.shape[0] > 0
-            self.batch: int = declared.shape[0] if fixed else 1
-            outputs = session.run(None, self.feed(probe[:1]))
-        except Exception as error:  # ONNX Runtime's have no common base
-            cause = " ".join(str(error).split())[:200]
-            raise BioveilError(
-                f"ONNX Runtime cannot run {self._name} on images of {probe.shape[-1]} pixels. "
-                f"Check its size, or export it again with a free batch size. It says: {cause}"
-            ) from error
-        place = self._embedding_among(outputs, blueprint.get("output"))
-        self.output: str = session.get_outputs()[place].name
-        self.length = int(outputs[place].size) // self.batch
-
-    def __call__(self, inputs: Tensor) -> Tensor:
-        session = self._session(inputs.device)
-
-        def embed(part: Tensor) -> Tensor:
-            (embeddings,) = session.run([self.output], self.feed(part))
-            return torch.from_numpy(embeddings).reshape(self.batch, -1)[: len(part)]
-
-        with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-            parts = list(threads.map(embed, inputs.detach().cpu().split(self.batch)))
-        return torch.cat(parts).float().to(inputs.device)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_sessions": {}}
-
-    def feed(self, inputs: Tensor) -> dict[str, Any]:
-        """The arguments of one call of the graph, with images repeated to fill its batch."""
-        values = inputs.numpy()[np.arange(self.batch) % len(inputs)]
-        if self.channels_last:
-            values = values.transpose(0, 2, 3, 1)
-        if np.issubdtype(self._type, np.integer):
-            limits = np.iinfo(self._type)
-            values = values.round().clip(limits.min, limits.max)
-        return {self._input: np.ascontiguousarray(values, self._type)}
-
-    def _session(self, device: torch.device) -> Any:
-        """On that GPU if ONNX Runtime's build can use it, and otherwise on the CPU."""
-        import onnxruntime
-
-        cuda = "CUDAExecutionProvider"
-        providers: list[Any] = ["CPUExecutionProvider"]
-        if device.type == "cuda" and cuda in onnxruntime.get_available_providers():
-            providers.insert(0, (cuda, {"device_id": device.index, "use_tf32": 0}))
-        else:
-            device = torch.device("cpu")
-        if device not in self._sessions:
-            content = self._content.numpy().tobytes()
-            self._sessions[device] = teachers.session(content, providers)
-        return self._sessions[device]
-
-    def _embedding_among(self, outputs: list[Any], number: int | None) -> int:
-        """The place of the one output that is a vector for each image, and not of class scores."""
-        vectors = {}
-        for place, output in enumerate(outputs):
-            if isinstance(output, np.ndarray) and _is_embedding(output, self.batch):
-                vectors[place] = torch.from_numpy(output).flatten().float()
-        if number:
-            vectors = {place: vector for place, vector in vectors.items() if place == number - 1}
-        if not vectors:
-            shapes = ", ".join(str(np.shape(output)) for output in outputs)
-            raise BioveilError(
-                f"{self._name} is no face recogniser{f' at output={number}' if number else ''}: "
-                f"for a batch of {self.batch} it gives {shapes}, which are maps or class scores "
-                "and not an embedding of each image."
-            )
-        first, *others = vectors.values()
-        # Some graphs give the embedding both before and after it is normalised.
-        if any(v.shape != first.shape or F.cosine_similarity(v, first, 0) < 0.9999 for v in others):
-            choices = " or ".join(f",output={place + 1}" for place in vectors)
-            raise BioveilError(
-                f"Several outputs of {self._name} could be the embedding. Add {choices} to it."
-            )
-        return min(vectors)
+    faces = _faces(_PEOPLE_FOR_RANGE, 0)
+    plain = [embed(faces, pixels, order) for pixels in ranges]
+    spreads = [_spread(embeddings) for embeddings in plain]
+    shifts = []
+    for pixels, embeddings, spread in zip(ranges, plain, spreads, strict=True):
+        if spread <= max(0.5 * max(spreads), 1e-3):
+            shifts.append(math.inf)
+            continue
+        relit = torch.stack([embed(light, pixels, order) for light in (faces / 2, faces / 2 + 127)])
+        shifts.append(float(_distances(relit, embeddings).mean()) / spread)
+    for pixels, shift in zip(ranges, shifts, strict=True):
+        if shift < min(_STEADY, 1.5 * min(shifts) + 0.05):
+            return pixels, True
+    # An untrained network is steady under no range, but still needs one that it can see.
+    for pixels, spread in zip(ranges, spreads, strict=True):
+        if len(ranges) == 1 or spread > max(0.002 * max(spreads), 1e-9):
+            return pixels, False
+    raise BioveilError(
+        f"{name} gives all faces one embedding, under each usual pixel range. Add the range that "
+        "it was trained on to its name, as in ,range=0:255."
+    )
 
 
-def _is_embedding(output: Any, batch: int) -> bool:
-    shape = [size for size in output.shape if size != 1]
-    if not shape or shape[:-1] != [batch] * (batch > 1):
-        return False
-    probabilities = output.min() >= 0 and np.allclose(output.sum(), batch, atol=1e-3)
-    classes = shape[-1] in _IMAGENET_CLASSES or probabilities
-    return shape[-1] >= _SHORTEST_EMBEDDING and not classes
+def _find_order(embed: Embed, pixels: list[float], usual: str | None) -> str | None:
+    """The order that clearly works, if any.
+
+    In its own order a recogniser keeps two shots of a person closer together, and heeds the colour
+    of skin. It has learned nothing about blue skin.
+    """
+    first, second = _faces(_PEOPLE_FOR_ORDER, 0), _faces(_PEOPLE_FOR_ORDER, 1)
+    plain = {order: embed(first, pixels, order) for order in _ORDERS}
+    if _distances(*plain.values()).mean() < 0.01 * _spread(plain["rgb"]):
+        return usual or _ORDERS[0]  # it sees no colour, so either will do
+    grey = first.mean(1, keepdim=True).expand_as(first)
+    tinted = (grey * torch.tensor(_SKIN)[:, None, None]).clamp(0, 255)
+    colourless, merits = embed(grey, pixels, _ORDERS[0]), {}
+    for order in _ORDERS:
+        apart = _distances(plain[order], embed(second, pixels, order)) / _spread(plain[order])
+        heeded = _distances(colourless, embed(tinted, pixels, order))
+        merits[order] = heeded.log() - apart.log()
+    lead = merits["rgb"] - merits["bgr"]
+    clearness = float(lead.mean() / lead.std()) * math.sqrt(len(lead))
+    better = "rgb" if clearness > 0 else "bgr"
+    return better if abs(clearness) > (_CONFIRMS if better == usual else _OVERTURNS) else None
+
+
+def _faces(people: int, shot: int) -> Tensor:
+    pixels = np.stack([np.asarray(draw_face(person, shot)) for person in range(people)])
+    return torch.from_numpy(pixels).permute(0, 3, 1, 2).float()
+
+
+def _distances(first: Tensor, second: Tensor) -> Tensor:
+    """The cosine distances of unit embeddings, row by row."""
+    return (1 - (first * second).sum(-1)).clamp(min=1e-12)
+
+
+def _spread(embeddings: Tensor) -> float:
+    """The mean cosine distance between different people."""
+    return float(torch.pdist(embeddings).square().mean()) / 2
+
+
+class FastPReLU(TorchFunctionMode):
+    """Inside it, PReLU has a faster gradient. On a CPU torch's takes a third of a MobileFaceNet."""
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (_prelu if func is F.prelu else func)(*args, **kwargs or {})
+
+
+def _prelu(input: Tensor, weight: Tensor) -> Tensor:
+    fast = input.is_cpu and input.dtype == weight.dtype
+    return _PReLU.apply(input, weight) if fast else F.prelu(input, weight)
+
+
+class _PReLU(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, slopes: Tensor) -> Tensor:
+        context.save_for_backward(x, slopes)
+        return F.prelu(x, slopes)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        x, slopes = context.saved_tensors
+        spread = slopes.view(-1, *[1] * (x.ndim - 2))
+        above = torch.ops.aten.threshold_backward(grad, x, 0)
+        below = grad - above
+        above.addcmul_(below, spread)
+        return above, below.mul_(x).sum_to_size(spread.shape).view_as(slopes)

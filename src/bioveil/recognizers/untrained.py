@@ -1,6 +1,10 @@
-"""A `Recognizer` in a trained model's place, so that a run scores it on the same trials."""
+"""What a run scores without training it: any `Recognizer`, and the hand-made CompCode.
+
+B batch, P probes, G references.
+"""
 
 from functools import cache
+from itertools import product
 from typing import Any
 
 import torch
@@ -15,11 +19,12 @@ from bioveil.lightning_modules.federation import Federation
 from bioveil.lightning_modules.palm import ClientOutputs
 from bioveil.metrics.palms import JOINED
 from bioveil.metrics.protocols import EvaluationSet, evenly
-from bioveil.recognizers.base import Recognizer
-from bioveil.recognizers.loader import load_recognizer
+from bioveil.nn.palm.gabor import GaborBank, grey
+from bioveil.recognizers.base import Recognizer, load_recognizer
 from bioveil.tensors import exact
 
 _CHECKED = 4
+_GRID, _SIDE = 32, 35  # of a code, and of its filters
 
 
 class Pretrained(LightningModule):
@@ -141,3 +146,44 @@ class Untrained(Federation):
         if data.newcomer and "reference" in everyones:  # joining teaches it nothing
             results[-1] |= {part + JOINED: sets for part, sets in results[-1].items()}
         return results
+
+
+class CompCode(Recognizer):
+    """The competitive code (Kong and Zhang, 2004): the strongest of six Gabor orientations, at each
+    point of a 32×32 grid.
+
+    Args:
+        shifts: How many grid points a comparison moves a code, at most, along each axis.
+    """
+
+    kind, size, mirror = "palm", 128, False
+    kernels: Tensor
+
+    def __init__(self, shifts: int = 3) -> None:
+        super().__init__()
+        if not 0 <= shifts <= _GRID // 2:
+            raise BioveilError(f"CompCode's shifts are from 0 to {_GRID // 2}, got {shifts}.")
+        self.shifts = shifts
+        kernels = GaborBank(_SIDE, 6, [(2.8, 0.09)])().detach()
+        self.register_buffer("kernels", kernels, persistent=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        """Three signs a point, (B, 3072). Two winners differ in as many as they are steps apart."""
+        padded = F.pad(grey(images, self.size), [_SIDE // 2] * 4, "reflect")
+        winners = F.conv2d(padded, self.kernels, stride=self.size // _GRID).argmax(1)
+        bits = torch.stack([(winners > bit) & (winners <= bit + 3) for bit in range(3)], 1)
+        return 2.0 * bits.flatten(1) - 1
+
+    def compare(self, probes: Tensor, references: Tensor) -> Tensor:
+        """1 − 2d/3, where d is the mean angular distance, 0 to 3, at the best shift. -> (P, G)."""
+        codes = [x.sign().float().view(-1, 3, _GRID, _GRID) for x in (probes, references)]
+        best = codes[0].new_full((len(probes), len(references)), -1)
+        for down, right in product(range(-self.shifts, self.shifts + 1), repeat=2):
+            first, second = _overlap(codes[0], down, right), _overlap(codes[1], -down, -right)
+            best = best.maximum(first @ second.T / first.shape[1])
+        return best
+
+
+def _overlap(codes: Tensor, down: int, right: int) -> Tensor:
+    rows, columns = (slice(max(by, 0), _GRID + min(by, 0)) for by in (down, right))
+    return codes[..., rows, columns].flatten(1)

@@ -49,17 +49,6 @@ class BlockDCT(Transform):
         return colour_coefficients(checked_rgb(images), first=0 if self.dc else 1).flatten(1, 2)
 
 
-class FusedDCT(Transform):
-    """-> (B, 63, H, W): at each AC frequency, the strongest of the three colours."""
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.fuse(checked_rgb(images)).ac()
-
-    def fuse(self, images: Tensor) -> "Fused":
-        """The coefficients of float32 images, to be ranked and chosen among."""
-        return Fused(images)
-
-
 def checked_rgb(images: Tensor) -> Tensor:
     """`as_float_rgb`, which also refuses pixels in 0..1."""
     if images.is_cpu:  # a training step must not wait for a GPU

@@ -56,9 +56,8 @@ class Encoder(dct.Transform):
         self.row = row
         self.channels, self._frequencies, self._colour = ROWS[row]
         self.uses_colour = self._colour is not None
-        self.dct: Any = None
-        if row != "arcface":
-            self.dct = dct.BlockDCT(dc=False) if row == "dctdp" else dct.FusedDCT()
+        if row == "dctdp":
+            self.dct = dct.BlockDCT(dc=False)
         if self.uses_colour:
             self.lbp: Any = lbp.LBP() if self._colour == "lbp" else lbp.DLBP()
         self._fixed = order == "fitted" and self.uses_colour
@@ -82,18 +81,20 @@ class Encoder(dct.Transform):
             images = dct.as_float_rgb(batch.to(self.map_order.device))
             dc, energy = dct.Fused(images).dc_and_energies()
             energies.append(energy)
-            codes = lbp.DLBP().codes(images, self.similarity)
+            codes = lbp.DLBP.codes(images, self.similarity)
             distances.append(lbp.dlbp_distances(codes, _luma(dc)).double())
         self.frequency_order.copy_(_ranking(-torch.cat(energies).sum(0)))
         self.map_order.copy_(_ranking(torch.cat(distances).sum(0)))
         self.needs_fit = False
 
     def forward(self, images: Tensor) -> Tensor:
-        if self.row == "arcface":
-            return (dct.checked_rgb(images) / 127.5).sub_(1)
-        if self._colour is None:
+        if self.row == "dctdp":
             return self.dct(images)  # type: ignore[no-any-return]
         images = dct.checked_rgb(images)
+        if self.row == "arcface":
+            return (images / 127.5).sub_(1)
+        if self._colour is None:
+            return dct.Fused(images).ac()
         if self.needs_fit:
             raise BioveilError("This encoder has order='fitted': call its fit() before using it.")
         if self.channels < _AC and not _jit.runs_on(images):
@@ -115,13 +116,13 @@ class Encoder(dct.Transform):
         return f"{type(self).__name__}({self.row}, channels={self.channels})"
 
     def _hybrid(self, images: Tensor, colour: Colour) -> Tensor:
-        batch, kept, fused = len(images), self._frequencies, self.dct.fuse(images)
+        batch, kept, fused = len(images), self._frequencies, dct.Fused(images)
         if self._fixed:
             frequencies = self.frequency_order
         else:
             dc, energies = fused.dc_and_energies()
             dc, frequencies = _luma(dc), _ranking(-energies)
-        out = fused.select(frequencies[..., :kept], self.channels)
+        out: Tensor = fused.select(frequencies[..., :kept], self.channels)
         del fused  # which on a GPU holds every coefficient
         if colour == "lbp":
             out[:, kept:] = self.lbp(images)

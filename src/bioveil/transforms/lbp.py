@@ -59,7 +59,8 @@ class DLBP(Transform):
         every = torch.arange(MAPS, device=images.device).expand(len(images), MAPS)
         return put_dlbp_maps(maps, self.codes(images, relative_similarity), every)
 
-    def codes(self, images: Tensor, similarity: Callable[[Tensor], Tensor]) -> Tensor:
+    @staticmethod
+    def codes(images: Tensor, similarity: Callable[[Tensor], Tensor]) -> Tensor:
         """The maps of float32 images as uint8 codes (B, 8, H, W), to be ranked and chosen among."""
         # On the CPU a few at a time, so that the planes reuse their memory.
         parts = images.split(4 * torch.get_num_threads()) if _jit.runs_on(images) else [images]

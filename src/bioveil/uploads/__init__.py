@@ -1,8 +1,14 @@
 """What a face client sends in place of its image."""
 
 from bioveil.uploads.base import UploadProtection
-from bioveil.uploads.hfcf import NoisyEncoding
-from bioveil.uploads.rivals import BlockShuffle, Blur, MinusFace, PartialFace, Pixelate
+from bioveil.uploads.methods import (
+    BlockShuffle,
+    Blur,
+    MinusFace,
+    NoisyEncoding,
+    PartialFace,
+    Pixelate,
+)
 
 __all__ = [
     "BlockShuffle",

@@ -1,4 +1,4 @@
-"""The protections that HFCF is compared with: PartialFace, MinusFace, and three floors.
+"""The built-in protections: HFCF's and DCTDP's, PartialFace, MinusFace, and three floors.
 
 The floors are obfuscations that any protection should beat. Each sends RGB in -1..1, and has no
 secret. Their sizes are shares of the image's side, so that a row means the same at every scale.
@@ -7,20 +7,25 @@ B batch, H and W height and width.
 """
 
 import math
+import warnings
 from collections import OrderedDict
+from collections.abc import Callable, Iterable
 from itertools import combinations
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from kornia.filters import gaussian_blur2d
 from torch import Tensor, nn
 
+from bioveil.components import Component, instantiate, is_custom, is_own
 from bioveil.errors import BioveilError, require_at_least
 from bioveil.nn import ArcFace, IResNet
 from bioveil.nn.iresnet import NARROW
-from bioveil.nn.noise import permutations
+from bioveil.nn.noise import LaplaceNoise, permutations
 from bioveil.nn.unet import UNetBody
 from bioveil.transforms.dct import FREQUENCIES, block_dct, inverse_block_dct
+from bioveil.transforms.encoder import ChannelOrder, Encoder
 from bioveil.uploads.base import UploadProtection
 
 _LOW = 0, 1, 2, 3, 8, 9, 10, 16, 17, 24
@@ -31,6 +36,46 @@ _TRIPLES = list(combinations(range(_SUBSETS), 3))
 _CHANNELS = 3 * FREQUENCIES
 _LIKENESS = 5.0  # the weight of the L1 loss
 _DC, _AC = 256.0, 8.0  # typical sizes, which the generator works in units of
+
+
+def build_encoder(encoder: Component, order: ChannelOrder = "image") -> nn.Module:
+    """A row's `Encoder`, or a user's module with its parameters frozen."""
+    if not is_custom(encoder):
+        return Encoder(str(encoder), order)
+    module: nn.Module = instantiate("encoder", encoder, nn.Module)
+    if isinstance(module, UploadProtection):
+        raise BioveilError(f"Name {type(module).__name__} with --model.protection, not encoder.")
+    if not isinstance(getattr(module, "channels", None), int):
+        raise BioveilError("An encoder needs an attribute `channels`: how many it returns.")
+    if any(parameter.requires_grad for parameter in module.parameters()):
+        message = f"The parameters of the encoder {type(module).__name__} are not trained."
+        warnings.warn(f"{message} Those of an UploadProtection are.", stacklevel=2)
+    return module.requires_grad_(False)
+
+
+class NoisyEncoding(UploadProtection):
+    """A fixed encoder, then any learnable `noise`: every row of HFCF's Table 1."""
+
+    def __init__(self, encoder: nn.Module, noise: LaplaceNoise | None) -> None:
+        super().__init__()
+        self.encoder: Any = encoder
+        self.noise, self.channels = noise, getattr(encoder, "channels", 0)
+        self.row = type(encoder).__name__ if is_own(encoder) else getattr(encoder, "row", "")
+
+    def forward(self, images: Tensor, seeds: Tensor | None = None) -> Tensor:
+        return self.send(self.encode(images), seeds)
+
+    def fit(self, sample: Callable[[], Iterable[Tensor]]) -> None:
+        if getattr(self.encoder, "needs_fit", False):
+            self.encoder.fit(sample())
+        if self.noise is not None and self.noise.needs_fit:
+            self.noise.fit(map(self.encoder, sample()))
+
+    def encode(self, images: Tensor) -> Tensor:
+        return self.encoder(images)  # type: ignore[no-any-return]
+
+    def send(self, encoded: Tensor, seeds: Tensor | None) -> Tensor:
+        return encoded if self.noise is None else self.noise(encoded, seeds)
 
 
 class PartialFace(UploadProtection):
