@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from bioveil.datamodules.augmentation import FaceAugmentation, PalmAugmentation
     from bioveil.datamodules.edges import BSDSDataModule, SyntheticEdgeDataModule
     from bioveil.datamodules.face.datamodule import FaceDataModule
-    from bioveil.datamodules.face.synthetic import SyntheticFaceDataModule
+    from bioveil.datamodules.face.drawing import SyntheticFaceDataModule
     from bioveil.datamodules.palm.datamodule import PalmDataModule
     from bioveil.datamodules.palm.synthetic import SyntheticPalmDataModule
 
@@ -21,21 +21,12 @@ __all__ = [
     "SyntheticFaceDataModule",
     "SyntheticPalmDataModule",
 ]
-_MODULES = (
-    "augmentation",
-    "edges",
-    "face.datamodule",
-    "face.synthetic",
-    "palm.datamodule",
-    "palm.synthetic",
-)
+_MODULES = "augmentation", "edges", "face.drawing", "palm.synthetic"
 
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that reading a photo or a list does not load Lightning."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    for module in _MODULES:
-        members = vars(importlib.import_module(f"{__name__}.{module}"))
-        globals().update({key: members[key] for key in __all__ if key in members})
-    return globals()[name]
+    modules = [importlib.import_module(f"{__name__}.{module}") for module in _MODULES]
+    return next(getattr(module, name) for module in modules if hasattr(module, name))

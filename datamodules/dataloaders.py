@@ -17,7 +17,7 @@ from torch.utils.data import Dataset, DistributedSampler, default_collate
 
 from bioveil import files
 from bioveil.errors import BioveilError
-from bioveil.runs.records import UNREADABLE, read_skipped
+from bioveil.results.records import UNREADABLE, read_skipped
 
 
 def batch_share(batch_size: int, ranks: int) -> int:

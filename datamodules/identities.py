@@ -5,16 +5,15 @@ import random
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from rapidfuzz import fuzz, process, utils
 
 from bioveil.datamodules.formats.image_set import Faces
-from bioveil.datamodules.formats.images import is_image
+from bioveil.datamodules.formats.images import is_image, with_slashes
 from bioveil.datamodules.formats.lists import Table, is_damaged, read_table
-from bioveil.datamodules.formats.paths import with_slashes
 from bioveil.errors import BioveilError
 from bioveil.metrics.protocols import ACROSS, ALL, UNCHECKED
 from bioveil.names import folded, is_code, name_key, whole_number
@@ -122,10 +121,8 @@ def read_names(path: Path, folders: Sequence[str], carried: Sequence[str] = ()) 
 
 
 def _name_columns(table: Table, key: int) -> list[int]:
-    header, others = (
-        table.header(f"{_NAME}|(last|sur|family)name"),
-        [n for n in table.filled() if n != key],
-    )
+    header = table.header(f"{_NAME}|(last|sur|family)name")
+    others = [n for n in table.filled() if n != key]
     if table.separator == " " and key not in header.columns(_FOLDER):
         header = header._replace(cells=[])  # a title, split into its words
     named = header.name_parts() or [n for n in header.columns(_NAME) if n != key][:1]
@@ -134,23 +131,16 @@ def _name_columns(table: Table, key: int) -> list[int]:
         return [n for n in others if n >= min(named, default=0)]
     if named or not others:
         return named
-    words = {
-        n: {row.cell(n) for row in table.rows if re.search(r"[^\W\d]", row.cell(n))} for n in others
-    }
     first = key + 1 if key + 1 in others else others[0]
-    rivals = len(words.get(first + 1, ())) > max(2, len(words[first]) // 2)
-    if rivals or 0 < 2 * len(words[first]) <= len(table.rows):
+    names, beside = ({row.cell(n) for row in table.rows} for n in (first, first + 1))
+    rivals = sum(any(map(str.isalpha, cell)) for cell in beside) > max(2, len(names) // 2)
+    if rivals or 2 * len(names) <= len(table.rows):
         raise table.error("it is unclear which column is the name. Add a header, as `folder,name`")
     return [first]
 
 
-def read_groups(
-    path: Path, faces: Faces, paired: NDArray[np.int64]
-) -> dict[str, NDArray[np.bool_]]:
-    """Whether each image is in each group, from lines `person, group` or `image, group`.
-
-    Each of the `paired` images needs a group.
-    """
+def read_groups(path: Path, faces: Faces, paired: NDArray[Any]) -> dict[str, NDArray[Any]]:
+    """Whether each image is in each group, from lines `person, group` or `image, group`."""
 
     def key_of(name: str) -> str:
         return folded(with_slashes(name)) if is_image(name) else name_key(name)
@@ -233,11 +223,8 @@ def without_listed(faces: Faces, path: Path, ignore_unmatched: bool = False) -> 
     listed: set[int] = set()
     unmatched = []
     for row in below + table.rows:
-        headed = (
-            list(filter(None, map(row.cell, columns)))
-            if len(row.cells) <= len(header.cells)
-            else []
-        )
+        fits = len(row.cells) <= len(header.cells)
+        headed = [row.cell(n) for n in columns if fits and row.cell(n)]
         matches = people(row.fields) or people(headed)
         if not matches:
             unmatched.append(f"\n  line {row.number}: {row}")

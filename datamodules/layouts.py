@@ -1,6 +1,7 @@
 """Index a face set in any layout. Names of folders and lists match in any letter case."""
 
 import hashlib
+import itertools
 import os
 import shlex
 import warnings
@@ -9,15 +10,20 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from scipy import sparse
 
 from bioveil._progress import progress
-from bioveil.alignment import are_whole_photos, shrunk
+from bioveil.alignment import FACE_POINTS, FACE_SIDE, are_whole_photos, crop, shrunk
 from bioveil.datamodules.formats import index_cache
-from bioveil.datamodules.formats.ijb import TemplateFaces, ijb_names
 from bioveil.datamodules.formats.image_lists import LabelColumn, carried_names, read_entries
 from bioveil.datamodules.formats.image_set import Faces, as_arrays, packed
 from bioveil.datamodules.formats.images import (
     SUFFIXES,
+    Finder,
+    find,
     list_folder,
     list_tree,
     scan_folder,
@@ -25,19 +31,24 @@ from bioveil.datamodules.formats.images import (
     warn_of_left_out,
 )
 from bioveil.datamodules.formats.insightface import BinFaces, RecordFaces
-from bioveil.datamodules.formats.lists import is_list, read_table
+from bioveil.datamodules.formats.lists import is_list, read_numbers, read_table
 from bioveil.datamodules.formats.pair_lists import (
     PairedFaces,
     crossed_list,
     names_no_people,
     pair_lists_of,
 )
-from bioveil.datamodules.formats.paths import find
 from bioveil.datamodules.formats.trials import holds_pairs
 from bioveil.errors import BioveilError
+from bioveil.metrics.protocols import Templates
 from bioveil.names import is_code, whole_number
 
 _SAMPLED_IMAGES = 8
+# IJB-B and IJB-C, as insightface distributes them, have these in `meta`.
+LISTS = "_name_5pts_score.txt", "_face_tid_mid.txt", "_template_pair_label.txt"
+# Images and pairs. Nothing else would show that a list was cut off at the end of a line.
+_OFFICIAL = {"ijbb": (227_630, 8_010_270), "ijbc": (469_375, 15_658_489)}
+_RESTORE = "Restore the original lists."
 _READERS: dict[str, Callable[[Path], Faces]] = {".rec": RecordFaces, ".bin": BinFaces}
 
 
@@ -189,3 +200,94 @@ def _cfp_names(path: Path, folders: list[str]) -> list[str]:
             f"numbered 1 to {len(names)}. It needs one line a folder, with no title or header."
         )
     return names
+
+
+def ijb_names(root: Path) -> list[str]:
+    """What the lists in `meta` start with, such as `ijbc`. Empty for any other layout."""
+    meta = find(root, "meta")
+    files = [name.lower() for name in scan_folder(meta).others] if meta and meta.is_dir() else []
+    return sorted({f.removesuffix(end) for f in files for end in LISTS if f.endswith(end)})
+
+
+class TemplateFaces(Faces):
+    """IJB's images. Each is aligned by its listed landmarks as it is read."""
+
+    labelled = False
+
+    def __init__(self, root: Path) -> None:
+        name, *others = ijb_names(root)
+        if others:
+            raise BioveilError(f"{root}/meta has lists of {name} and {others[0]}. Keep one set's.")
+        faces, media, pairs = (
+            find(root, f"meta/{name}{end}") or root / f"meta/{name}{end}" for end in LISTS
+        )
+        listed = read_numbers(faces, 11, "an image, x and y of five landmarks, and a score", True)
+        placed = read_numbers(media, 2, "an image, its template and its medium", True)
+        # insightface joins the two lists by line, whatever images they name.
+        for image, other in itertools.zip_longest(listed["file"], placed["file"], fillvalue="none"):
+            if image != other:
+                raise BioveilError(
+                    f"{faces} has {image} where {media.name} has {other}. {_RESTORE}"
+                )
+        scores, points = listed["numbers"][:, -1], listed["numbers"][:, :-1]
+        self._points = points[:, ::2] + 1j * points[:, 1::2]
+        usable = (scores >= 0) & (scores <= 1) & (self._points != self._points[:, :1]).any(1)
+        if not usable.all():
+            raise BioveilError(
+                f"{faces}: {listed['file'][usable.argmin()]} needs landmarks that lie apart, and "
+                f"then a score from 0 to 1. {_RESTORE}"
+            )
+        folder = find(root, "loose_crop") or root / "loose_crop"
+        stored = list(map(Finder(folder).find, listed["file"]))
+        if None in stored:  # which should show now, and not after hours of embedding
+            raise BioveilError(
+                f"{folder} lacks {stored.count(None):,} of the images in {faces.name}, such as "
+                f"{listed['file'][stored.index(None)]}. Copy them again."
+            )
+        files = packed(os.path.join(folder.name, file or "") for file in stored)  # noqa: PTH118
+        super().__init__(root, [], np.zeros(len(files), np.int64), files)
+        self.templates = _templates(placed["numbers"], scores, media, pairs)
+        official = _OFFICIAL.get(name)
+        if official not in (None, (len(self), len(self.templates.mated))):
+            self.flags = ("not {}'s {:,} images and {:,} pairs".format(name, *official),)
+
+    def image(self, index: int) -> Image.Image:
+        # Not smoothed, since insightface's published rates come from crops that are not.
+        return crop(super().image(index), self._points[index], FACE_POINTS, FACE_SIDE, smooth=False)
+
+    def fingerprint(self) -> str:
+        parts = super().fingerprint().encode() + self._points.astype("<c16").tobytes()
+        return hashlib.sha256(parts).hexdigest()[:16]
+
+
+def _templates(placed: NDArray[Any], scores: NDArray[Any], media: Path, path: Path) -> Templates:
+    """`placed` is each image's template and medium. A medium counts once in each template."""
+    fraction = placed != placed.round()
+    if fraction.any():
+        raise BioveilError(
+            f"{media} has {placed[fraction][0]} for a template or medium. {_RESTORE}"
+        )
+    numbers, of_images = np.unique(placed[:, 0], return_inverse=True)
+    _, medium, frames = np.unique(placed, axis=0, return_inverse=True, return_counts=True)
+    listed = read_numbers(path, 3, "two templates, and 1 for one person or 0 for two")["numbers"]
+
+    def check(right: NDArray[np.bool_], problem: str) -> None:
+        if not right.all():
+            line = " ".join(f"{number:.15g}" for number in listed[right.argmin()])
+            raise BioveilError(f"{path} has the pair `{line}`, {problem}. {_RESTORE}")
+
+    pairs, mated = np.empty((len(listed), 2), np.int32), listed[:, 2] == 1
+    check(mated | (listed[:, 2] == 0), "whose label is neither 1 nor 0")
+    for side in 0, 1:
+        pairs[:, side] = np.searchsorted(numbers[:-1], listed[:, side])
+        check(numbers[pairs[:, side]] == listed[:, side], f"and {media.name} lacks its template")
+    check(pairs[:, 0] != pairs[:, 1], "which compares a template with itself")
+    if mated.all() or not mated.any():
+        raise BioveilError(f"{path} needs both mated and non-mated pairs. {_RESTORE}")
+    # The lists name no people, but the mated pairs join each person's templates.
+    links = sparse.coo_array((mated[mated], pairs[mated].T), (len(numbers),) * 2)
+    people = sparse.csgraph.connected_components(links, directed=False)[1]
+    same = people[pairs[:, 0]] == people[pairs[:, 1]]
+    check(same == mated, "though its mated pairs make these two templates one person's")
+    parts = of_images, scores / frames[medium.ravel()], people, pairs, mated
+    return Templates(*map(torch.from_numpy, parts))

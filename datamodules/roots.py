@@ -1,4 +1,4 @@
 # FORWARD
-from bioveil.datamodules.formats.paths import data_root, locate
+from bioveil.datamodules.formats.images import data_root, locate
 
 __all__ = ["data_root", "locate"]

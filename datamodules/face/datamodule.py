@@ -14,35 +14,16 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from bioveil.datamodules import identities
-from bioveil.datamodules.augmentation import FaceAugmentation
-from bioveil.datamodules.dataloaders import (
-    EpochSampler,
-    Guarded,
-    announce,
-    batch_share,
-    outlive_slurm_signals,
-    record_skipped,
-)
-from bioveil.datamodules.face.benchmark import (
-    Benchmark,
-    drawn_pairs,
-    evaluation_set,
-    read_benchmark,
-)
-from bioveil.datamodules.formats.image_set import (
-    Copies,
-    FaceDataset,
-    Faces,
-    Sample,
-    TrainingDataset,
-)
+from bioveil.datamodules import dataloaders, identities
+from bioveil.datamodules.augmentation import FaceAugmentation, Pipeline
+from bioveil.datamodules.dataloaders import EpochSampler, Guarded, announce, record_skipped
+from bioveil.datamodules.face.benchmark import Benchmark, drawn_pairs, evaluation_set
+from bioveil.datamodules.formats.image_set import FaceDataset, Faces, Sample, TrainingDataset
+from bioveil.datamodules.formats.images import data_root, locate
 from bioveil.datamodules.formats.pair_lists import PairedFaces
-from bioveil.datamodules.formats.paths import data_root, locate
 from bioveil.datamodules.layouts import index_crops
 from bioveil.errors import BioveilError, require_at_least
 from bioveil.metrics.protocols import EvaluationSet
-from bioveil.uploads.seeding import with_views
 
 VALIDATION = "val"
 _IN_MEMORY_BYTES = 256 << 20
@@ -103,21 +84,17 @@ class FaceDataModule(LightningDataModule):
         self.groups = groups or {}
         unknown = self.groups.keys() - self.benchmarks.keys()
         if unknown:
-            raise BioveilError(
-                f"--data.groups.{min(unknown)} names none of the benchmarks: "
-                f"{', '.join(self.benchmarks)}."
-            )
+            raise BioveilError(f"--data.groups.{min(unknown)} names none of the benchmarks.")
         self.root = data_root(root)
         self.train, self.exclude, self.names, self.overlap = train, exclude, names, overlap
         self.validation_identities, self.image_size = validation_identities, image_size
         self.batch_size, self.eval_batch_size = batch_size, eval_batch_size
         self.num_workers, self.label_column = num_workers, label_column
         self.exclude_unmatched = exclude_unmatched
-        self.augmentation = FaceAugmentation() if augmentation is None else augmentation
+        self.pipeline = Pipeline(FaceAugmentation() if augmentation is None else augmentation)
         self.caveats: tuple[str, ...] = ()  # flags that the model adds to every set
         self._restored: dict[str, Any] | None = None
         self._indexed: dict[str, Benchmark] = {}
-        self._copies = Copies()
         self._skipped: list[str] = []
 
     @property
@@ -129,7 +106,7 @@ class FaceDataModule(LightningDataModule):
         train, validation = self._split
         return {
             "fingerprint": self._fingerprint,
-            "content": self._content,
+            "content": f"{train.content_digest()}-{validation.content_digest()}",
             "synthetic": train.synthetic,
             "training": {"identities": len(train.folders), "images": len(train)},
             "validation": {"identities": len(validation.folders), "images": len(validation)},
@@ -138,7 +115,7 @@ class FaceDataModule(LightningDataModule):
     def evaluation_sets(self, stage: str) -> list[EvaluationSet]:
         """The sets of the `validate`, `test` or `predict` dataloaders, in their order."""
         if stage == "predict":
-            return [self._benchmark(name).unpaired() for name in self.benchmarks]
+            return [evaluation_set(n, self._benchmark(n).faces, {}) for n in self.benchmarks]
         if stage == "validate":
             faces = self._split[1]
             sets = [evaluation_set(VALIDATION, faces, drawn_pairs(VALIDATION, faces))]
@@ -180,12 +157,15 @@ class FaceDataModule(LightningDataModule):
 
     def train_dataloader(self) -> DataLoader[Sample]:
         trainer, faces = self._trainer, self._split[0]
-        share = batch_share(self.batch_size, trainer.world_size)
+        share = dataloaders.batch_share(self.batch_size, trainer.world_size)
         if self.batch_size > len(faces):
             raise BioveilError(
                 f"--data.batch_size {self.batch_size} exceeds the {len(faces)} training images."
             )
-        self._warn_if_grey()
+        if getattr(trainer.lightning_module.encoder, "uses_colour", False):
+            images = torch.cat(list(self.training_sample(64)))
+            if (images == images[:, :1]).flatten(1).all(1).float().mean() > 0.5:
+                rank_zero_warn("This row needs colour, and most images are grey. Use dctdp-ff.")
         record_skipped(trainer, self._skipped)
         dataset = self._dataset(faces, TrainingDataset)
         return self._loader(dataset, share, EpochSampler(dataset, trainer, share))
@@ -204,8 +184,7 @@ class FaceDataModule(LightningDataModule):
         datasets = [FaceDataset(self._benchmark(n).faces, self.image_size) for n in self.benchmarks]
         return [self._loader(dataset, self.eval_batch_size) for dataset in datasets]
 
-    def predict_dataloader(self) -> list[DataLoader[Sample]]:
-        return self.test_dataloader()
+    predict_dataloader = test_dataloader
 
     def on_before_batch_transfer(self, batch: Any, _: int) -> Any:
         if isinstance(batch, BioveilError):
@@ -217,25 +196,20 @@ class FaceDataModule(LightningDataModule):
 
     def on_after_batch_transfer(self, batch: dict[str, Tensor], _: int) -> dict[str, Tensor]:
         """Add `inputs`, and outside training `mirrored`, from the model's encoder."""
-        encoder, images = self._trainer.lightning_module.get_submodule("encoder"), batch["image"]
-        with torch.no_grad(), torch.autocast(images.device.type, enabled=False):
-            if self._trainer.training:
-                augmented = self.augmentation(images)
-                return {**batch, "augmented": augmented, "inputs": encoder(augmented)}
-            return with_views(batch, encoder)
+        trainer = self._trainer
+        return self.pipeline.of(trainer.lightning_module).prepare(batch, trainer.training)
 
     def state_dict(self) -> dict[str, Any]:
         # Validation people count as seen: they chose the checkpoint.
         return self._restored or {
             "fingerprint": self._fingerprint,
-            "content": self._content,
             "seen": [name for part in self._split for name in part.names],
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Overlap is judged against the people that the checkpoint saw, whatever `train` says."""
         resuming = self.trainer is not None and self.trainer.state.fn == "fit"
-        if resuming and not self._holds_for(state_dict):
+        if resuming and state_dict["fingerprint"] != self._fingerprint:
             raise BioveilError(
                 "The training data has changed since this checkpoint. Restore it, or start a new "
                 "run with another --out."
@@ -262,27 +236,14 @@ class FaceDataModule(LightningDataModule):
     def _fingerprint(self) -> str:
         return "-".join(part.fingerprint() for part in self._split)
 
-    @cached_property
-    def _content(self) -> str:
-        return "-".join(part.content_digest() for part in self._split)
-
     @property
     def _trained_on(self) -> tuple[Faces, ...]:
         """The images that the model has seen, or none if this machine does not have them."""
-        if self._restored is None:
-            return self._split
-        return self._split if self._restored["fingerprint"] and self._is_at_hand else ()
-
-    @cached_property
-    def _is_at_hand(self) -> bool:
+        fingerprint = self.state_dict()["fingerprint"]
         with suppress(BioveilError, OSError):
-            return self._restored is not None and self._holds_for(self._restored)
-        return False
-
-    def _holds_for(self, state: dict[str, Any]) -> bool:
-        """Whether a checkpoint was trained on these images. Older ones have no `content`."""
-        same_files = state["fingerprint"] == self._fingerprint
-        return bool(same_files and state.get("content", self._content) == self._content)
+            if fingerprint and fingerprint == self._fingerprint:
+                return self._split
+        return ()
 
     def _read_training_set(self) -> Faces:
         path = locate(self.root, "train", self.train)
@@ -305,24 +266,15 @@ class FaceDataModule(LightningDataModule):
 
     def _read_benchmark(self, name: str) -> Faces:
         path = locate(self.root, f"benchmarks.{name}", self.benchmarks[name])
-        return read_benchmark(path, self.label_column)
+        return index_crops(path, self.label_column)
 
     def _benchmark(self, name: str) -> Benchmark:
         if name not in self._indexed:
             faces, source = self._read_benchmark(name), self.root / self.benchmarks[name]
             file = self.groups.get(name)
             groups = locate(self.root, f"groups.{name}", file) if file else None
-            self._indexed[name] = Benchmark(name, faces, source, self._copies, groups)
+            self._indexed[name] = Benchmark(name, faces, source, groups)
         return self._indexed[name]
-
-    def _warn_if_grey(self) -> None:
-        if getattr(self._trainer.lightning_module.encoder, "uses_colour", False):
-            images = torch.cat(list(self.training_sample(64)))
-            if (images == images[:, :1]).flatten(1).all(1).float().mean() > 0.5:
-                rank_zero_warn(
-                    "Most training images are grey, and this row encodes colour: at most two DLBP "
-                    "maps are non-zero, and the three LBP maps are equal. Consider dctdp-ff."
-                )
 
     def _dataset(self, faces: Faces, kind: type[FaceDataset] = FaceDataset) -> FaceDataset:
         small = len(faces) * 3 * self.image_size**2 <= _IN_MEMORY_BYTES
@@ -338,7 +290,7 @@ class FaceDataModule(LightningDataModule):
             sampler=sampler,
             drop_last=sampler is not None,
             num_workers=self.num_workers,
-            worker_init_fn=outlive_slurm_signals,
+            worker_init_fn=dataloaders.outlive_slurm_signals,
             pin_memory=self._trainer.strategy.root_device.type == "cuda",
             generator=torch.Generator(),  # leaves the global stream to the training steps
         )

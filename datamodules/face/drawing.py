@@ -1,71 +1,81 @@
-"""Draw cartoon faces. A person fixes the shapes and colours; a shot, pose, light and expression.
+"""Drawn faces for the demo and the tests: no files, no network, no real person."""
 
-Coordinates run from -1 to 1 across the picture, y downwards.
-"""
+from functools import lru_cache
+from pathlib import Path
 
-import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image
+from torch import nn
 
-SIDE = 112
+from bioveil.datamodules.face.datamodule import FaceDataModule
+from bioveil.datamodules.formats.image_set import Faces, as_arrays, packed
+from bioveil.drawing import draw_face
+from bioveil.errors import BioveilError
+
+_drawn = lru_cache(2048)(draw_face)  # the demo's rows all show the same faces
 
 
-def draw_face(person: int, shot: int) -> Image.Image:
-    trait = np.random.default_rng([0, person]).uniform
-    chance = np.random.default_rng([1, person, shot]).uniform
+class DrawnFaces(Faces):
+    synthetic, flags = True, ("synthetic",)
 
-    def colour(dark: tuple[int, ...], light: tuple[int, ...], spread: int) -> tuple[int, ...]:
-        mixed = np.add(dark, trait() * np.subtract(light, dark)) + trait(-spread, spread, 3)
-        return tuple(mixed.clip(0, 255).astype(int).tolist())
+    def __init__(self, people: range, shots: int) -> None:
+        files = {str(person): [f"{person}/{shot}" for shot in range(shots)] for person in people}
+        super().__init__(Path("synthetic"), list(files), **as_arrays(map(packed, files.values())))
 
-    skin, hair = colour((95, 60, 40), (250, 215, 190), 12), colour((15, 10, 10), (220, 170, 90), 35)
-    iris, lips = (
-        colour((60, 35, 20), (70, 150, 200), 40),
-        colour((110, 40, 45), (220, 110, 120), 15),
-    )
-    shade = tuple(int(0.72 * level) for level in skin)
-    width, height = trait(0.52, 0.74), trait(0.7, 0.9)
-    turn, smile, openness = chance(-0.09, 0.09), chance(-0.04, 0.09), chance(0.55, 1)
+    def image(self, index: int) -> Image.Image:
+        return _drawn(*map(int, self.file(index).split("/")))
 
-    image = Image.new("RGB", (SIDE, SIDE), tuple(chance(70, 190, 3).astype(int).tolist()))
-    pen = ImageDraw.Draw(image)
+    def content_digest(self) -> str:
+        return ""
 
-    def pixels(*points: tuple[float, float]) -> list[tuple[float, float]]:
-        return [((x + 1) * SIDE / 2, (y + 1) * SIDE / 2) for x, y in points]
+    def content(self, index: int) -> bytes:
+        return b""
 
-    def oval(x: float, y: float, rx: float, ry: float, fill: tuple[int, ...]) -> None:
-        pen.ellipse(pixels((x - rx, y - ry), (x + rx, y + ry)), fill)
 
-    oval(0, -0.15, width + trait(0.03, 0.2), trait(0.7, 1.05), hair)
-    oval(0, 0.08, width, height, skin)
-    oval(trait(-0.25, 0.25), 0.08 - height, 0.85 * width, trait(0.08, 0.36), hair)
-    if trait() < 0.3:
-        oval(turn / 2, height - 0.14, 0.62 * width, 0.24, hair)
+class SyntheticFaceDataModule(FaceDataModule):
+    """Trains on drawn people, and tests on others in the benchmark `synthetic`.
 
-    gap, eye_level, eye = trait(0.2, 0.36), trait(-0.16, 0.0), trait(0.08, 0.14)
-    brow, slant = eye_level - trait(0.13, 0.22) + chance(-0.02, 0.02), trait(-0.06, 0.06)
-    brow_width, glasses, gaze = int(trait(2, 6)), trait() < 0.25, chance(-0.02, 0.02)
-    for side in -1, 1:
-        x = turn + side * gap
-        oval(x, eye_level, eye, 0.6 * eye * openness, (240, 240, 235))
-        oval(x + gaze, eye_level, 0.5 * eye, 0.55 * eye * openness, iris)
-        pen.line(pixels((x - side * 0.12, brow + slant), (x + side * 0.14, brow)), hair, brow_width)
-        if glasses:
-            frame = pixels((x - 0.18, eye_level - 0.13), (x + 0.18, eye_level + 0.13))
-            pen.ellipse(frame, outline=(25, 25, 30), width=2)
+    Args:
+        identities: People to train on.
+        validation_identities: Further people, who choose the checkpoint.
+        test_identities: People in the benchmark.
+        shots: Images of each person.
+        image_size: Side of the square that images are resized to.
+        batch_size: Images of one training step, over all ranks.
+        eval_batch_size: Images embedded at once on each rank.
+        num_workers: Drawing processes of each rank.
+        augmentation: Maps uint8 RGB batches to 0..255. Default: a random mirror.
+    """
 
-    nose, tip = trait(0.06, 0.16), trait(0.18, 0.34)
-    base = [(1.5 * turn - nose, tip), (1.5 * turn + nose, tip)]
-    pen.polygon(pixels((turn, eye_level + 0.05), *base), shade)
-    mouth, level = trait(0.14, 0.3), tip + trait(0.14, 0.26)
-    curve = [(turn + mouth * t, level + smile * (0.5 - t * t)) for t in np.linspace(-1, 1, 7)]
-    pen.line(pixels(*curve), lips, int(trait(3, 8)), joint="curve")
+    def __init__(
+        self,
+        identities: int = 150,
+        validation_identities: int = 20,
+        test_identities: int = 150,
+        shots: int = 6,
+        image_size: int = 32,
+        batch_size: int = 32,
+        eval_batch_size: int = 64,
+        num_workers: int = 0,
+        augmentation: nn.Module | None = None,
+    ) -> None:
+        super().__init__(
+            benchmarks={"synthetic": "synthetic"},
+            validation_identities=validation_identities,
+            image_size=image_size,
+            batch_size=batch_size,
+            eval_batch_size=eval_batch_size,
+            num_workers=num_workers,
+            augmentation=augmentation,
+        )
+        if min(identities, test_identities, shots) < 2:
+            raise BioveilError("--data.identities, test_identities and shots must be at least 2.")
+        # Even people train and odd people test, whatever the counts of this run or another.
+        self._training = range(0, 2 * (identities + validation_identities), 2)
+        self._test = range(1, 2 * test_identities, 2)
+        self._shots = shots
 
-    offset = round(chance(-3, 3)), round(chance(-3, 3))
-    corner = image.getpixel((0, SIDE - 1))
-    image = image.rotate(
-        chance(-9, 9), Image.Resampling.BILINEAR, translate=offset, fillcolor=corner
-    )
-    sidelight = 1 + chance(-0.25, 0.25) * np.linspace(-1, 1, SIDE)[:, None]
-    light = chance(0.75, 1.15) * chance(0.93, 1.07, 3) * sidelight
-    lit = np.asarray(image) * light + chance(-4, 4, (SIDE, SIDE, 3))
-    return Image.fromarray(lit.clip(0, 255).astype(np.uint8))
+    def _read_training_set(self) -> Faces:
+        return DrawnFaces(self._training, self._shots)
+
+    def _read_benchmark(self, name: str) -> Faces:
+        return DrawnFaces(self._test, self._shots)

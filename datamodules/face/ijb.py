@@ -1,4 +1,4 @@
 # FORWARD
-from bioveil.datamodules.formats.ijb import LISTS, TemplateFaces
+from bioveil.datamodules.layouts import LISTS, TemplateFaces
 
 __all__ = ["LISTS", "TemplateFaces"]

@@ -5,16 +5,14 @@ no doubt about, or that the folders in the paths confirm. Any other list is refu
 """
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from bioveil.datamodules.formats.images import SUFFIXES, is_image, natural
+from bioveil.datamodules.formats.images import SUFFIXES, Finder, is_image, natural, with_slashes
 from bioveil.datamodules.formats.lists import Row, Table, is_damaged, read_table
-from bioveil.datamodules.formats.paths import Finder, with_slashes
 from bioveil.errors import BioveilError
 from bioveil.names import folded, is_code, label_key, name_key, whole_number
 
@@ -27,11 +25,11 @@ _LABEL_HEADINGS = (
     "(label|identity|class|person|subject|palm|student|employee|user|participant|patient|"
     "individual|celebrity|member)(id|name|label|no|number|code)?",
 )
-_LOOSE_HEADINGS = "id", "class", "name"  # or a row's number, a school class and a first name
+_LABEL_HEADING = "|".join(_LABEL_HEADINGS)
 _ATTRIBUTE = (
     r"\w*(gender|sex|age|race|ethnicity|pose|date|time|timestamp|notes?|comments?|score|quality|url"
     r"|size|width|height|box|split|fold|group|department|team|client|device|site|session|camera"
-    r"|video|track|template|media|frame|index|caption|description)(id)?|[xywh]\d?"
+    r"|video|track|template|media|frame|index|caption|clip|shot)(id)?|[xywh]\d?"
 )
 _SIDE = re.compile(r"(?<![a-z])(?:left|right|l|r|palmar|dorsal)(?:hand)?(?![a-z])")
 _PUNCTUATION = re.compile(r"(?<!\d)[\W_]|[\W_](?!\d)")  # but not between digits
@@ -71,16 +69,20 @@ def read_entries(
     table = image_table(path, finder)
     if not table.rows:
         raise table.error("it lists no image. Each line needs a path and a label")
-    header, column = _header(table)
-    files = [row.cell(column) for row in table.rows]
-    roles = _roles(table, header, column, clients, label_column)
-    stored = list(map(finder.find, files))
+    columns = _Columns(table)
+    roles = {"label": columns.label(label_column, clients)}
+    if clients:
+        sites = [n for word in ("client", "device", "site") for n in columns.header.columns(word)]
+        if not columns.header.cells and columns.offsets == [1, 2]:
+            sites = [n for n in columns.others[1].places if n not in roles["label"]]
+        roles |= {"client": sites[:1], "session": columns.header.columns("session")[:1]}
+    stored = list(map(finder.find, columns.files))
     if not any(stored):
         raise table.error(f"none of its images exists. Paths start at {path.parent}")
     entries: dict[str, Entry] = {}
     spellings: dict[tuple[str, str], str] = {}
-    for row, typed, file in zip(table.rows, files, stored, strict=True):
-        cells = {role: row.text(where) for role, where in roles.items()}
+    for row, typed, file in zip(table.rows, columns.files, stored, strict=True):
+        cells = {role: row.text(where) for role, where in roles.items() if where}
         for role, cell in cells.items():
             if not cell:
                 raise row.error(f"the {role} is missing")
@@ -92,18 +94,6 @@ def read_entries(
         if entries.setdefault(entry.file, entry) != entry:
             raise row.error("an earlier line gives this image another label, client or session")
     return sorted(entries.values(), key=lambda e: (natural(e.label), natural(e.file), e.file))
-
-
-def holds_labels(path: Path) -> bool:
-    """Whether a text file is meant as an image list, and is no list of landmarks or of pairs."""
-    try:
-        return bool(read_entries(path))
-    except BioveilError:
-        with suppress(BioveilError):
-            table = read_table(path, lambda cells: sum(map(is_image, cells)) == 1, sample=True)
-            headed = table.header("|".join(_LABEL_HEADINGS)).columns(PATH_HEADING)
-            return bool(headed and table.rows)
-    return False
 
 
 def carried_names(files: Sequence[str], labels: Sequence[str]) -> dict[str, str]:
@@ -121,218 +111,161 @@ def carried_names(files: Sequence[str], labels: Sequence[str]) -> dict[str, str]
     return {}
 
 
-def _header(table: Table) -> tuple[Row, int]:
-    """The header, which is empty if there is none, and the column of the paths."""
-    images = [n for n, cell in enumerate(table.rows[0].cells) if is_image(cell)]
-    header = table.header(PATH_HEADING)
-    headed = [n for n in header.columns(PATH_HEADING) if n in images]
-    column, filled = (headed or images)[0], table.filled()
-    mistyped = [
-        row for row in table.above if row.fields[1:] and _OTHER_FILE.search(row.cell(column))
-    ]
-    for row in mistyped + table.rows:
-        if not is_image(row.cell(column)):
-            raise row.error(f"expected an image's path, ending in one of {', '.join(SUFFIXES)}")
-    if filled == images or (len(images) > 1 and not headed):
-        raise table.error("each line needs one image's path and a label")
-    if not headed:
-        # A title is shorter than the lines below it, but split at blanks it may be any length.
-        last = table.above[-1:] if table.separator != " " else []
-        spanning = (
-            row
-            for row in last
-            if row.cell(column) and row.fields[1:] and any(row.cells[filled[-1] :])
-        )
-        header = next(spanning, header._replace(cells=[]))
-    for row in table.rows if header.cells else []:
-        if any(row.cells[len(header.cells) :]):
-            raise row.error("it has more columns than the header. Put its label in quotes")
-    return header, column
-
-
-def _roles(
-    table: Table, header: Row, path: int, clients: bool, label_column: LabelColumn
-) -> dict[str, list[int]]:
-    """The columns of the `label` and, for palms, of any `client` and `session`."""
-    files = [row.cell(path) for row in table.rows]
-    filled = [n for n in table.filled() if not is_image(table.rows[0].cell(n))]
-    others = [_Candidate(table, header, files, [n]) for n in filled]
-    if label_column is not None:
-        columns = _by_option(table, others, str(label_column))
-    elif header.cells:
-        columns = _by_header(table, header, others)
-    else:
-        columns = _by_position(table, others, path, clients)
-    label = _Candidate(table, header, files, columns)
-    _check_labels(table, label, others)
-    if label_column is None:
-        _check_choice(table, label, others, clients)
-    sites = [n for word in ("client", "device", "site") for n in header.columns(word)]
-    if not header.cells and filled == [path + 1, path + 2]:
-        sites = [n for n in filled[1:] if n not in columns]
-    roles = {"client": sites[:1], "session": header.columns("session")[:1]} if clients else {}
-    return {role: where for role, where in {"label": columns, **roles}.items() if where}
-
-
-class _Candidate:
+class _Column:
     """A column, or several together, that may say who is in each image."""
 
-    def __init__(self, table: Table, header: Row, files: list[str], columns: list[int]) -> None:
-        self.files, self.columns, self.heading = files, columns, name_key(header.text(columns))
-        self.name = "+".join(header.cell(n) or str(n + 1) for n in columns)
-        self.keys = list(map(cache(label_key), (row.text(columns) for row in table.rows)))
+    def __init__(self, table: Table, header: Row, places: list[int]) -> None:
+        self.places, self.heading = places, name_key(header.text(places))
+        self.name = "+".join(header.cell(n) or str(n + 1) for n in places)
+        self.keys = list(map(cache(label_key), (row.text(places) for row in table.rows)))
         self.count = len(set(self.keys))
         self.is_numeric = all(map(str.isdecimal, self.keys))
-        self.numbers_rows = self.is_numeric and self.count == len(files) > 1
+        self.numbers_rows = self.is_numeric and self.count == len(self.keys) > 1
 
     def links(self, keys: Sequence[str]) -> int:
+        """How many combinations it forms. More than its `count`, if the keys split its values."""
         return len(set(zip(self.keys, keys, strict=True)))
 
-    def splits(self, other: "_Candidate") -> bool:
-        """Whether it tells apart images that have one value in `other`."""
-        return self.links(other.keys) > other.count
-
-    def is_confirmed(self) -> bool:
-        """Whether the paths group the images as it does. Row numbers would fit any file names."""
-        return len(carried_names(self.files, self.keys)) == self.count < len(self.files)
-
-    def could_replace(self, label: "_Candidate") -> bool:
+    def is_rival_of(self, label: "_Column") -> bool:
         """Whether it may name people within a label, or the people whose rows the label numbers."""
-        if label.numbers_rows:
+        if label.numbers_rows and label.heading in ("", "id"):
             return 1 < self.count < label.count
-        is_of_images = self.count > 0.75 * len(self.files) >= 1.5 * label.count
-        is_of_images = is_of_images and any(map(is_code, self.keys))
-        return self.splits(label) and self.links(label.keys) < 1.5 * self.count and not is_of_images
+        of_images = self.count > 0.75 * len(self.keys) >= 1.5 * label.count
+        nested = label.count < self.links(label.keys) < 1.5 * self.count
+        return nested and not (of_images and any(map(is_code, self.keys)))
 
 
-def _by_option(table: Table, others: list[_Candidate], option: str) -> list[int]:
-    """`a+b|c` means the columns a and b together, or c in a list that lacks them."""
-    columns = {str(other.columns[0] + 1): other.columns[0] for other in others}
-    columns |= {other.heading: other.columns[0] for other in reversed(others) if other.heading}
-    for choice in option.split("|"):
-        words = [name_key(word) for word in re.split("[+,]", choice)]
-        if columns.keys() >= set(words):
-            return [columns[word] for word in words]
-    raise _refusal(table, f"it has no column {option!r}", others)
+class _Columns:
+    """Decides which columns of an image list are the path and the label."""
 
+    def __init__(self, table: Table) -> None:
+        images = [n for n, cell in enumerate(table.rows[0].cells) if is_image(cell)]
+        header = table.header(f"{PATH_HEADING}|{_LABEL_HEADING}")
+        headed = [n for n in header.columns(PATH_HEADING) if n in images]
+        if not headed and table.separator == " ":
+            header = header._replace(cells=[])  # a title, split into its words
+        self.table, self.header, self.path = table, header, (headed or images)[0]
+        self.files = [row.cell(self.path) for row in table.rows]
+        self.folders = [folded(["", *re.split(r"[/\\]", file)][-2]) for file in self.files]
+        self.others = [_Column(table, header, [n]) for n in table.filled() if n not in images]
+        mistyped = [row for row in table.above if _OTHER_FILE.search(row.cell(self.path))]
+        for row in [row for row in mistyped if row.fields[1:]] + table.rows:
+            if not is_image(row.cell(self.path)):
+                raise row.error(f"expected an image's path, ending in one of {', '.join(SUFFIXES)}")
+            if header.cells and any(row.cells[len(header.cells) :]):
+                raise row.error("it has more columns than the header. Put its label in quotes")
+        if not self.others or (len(images) > 1 and not headed):
+            raise table.error("each line needs one image's path and a label")
+        self.offsets = [other.places[0] - self.path for other in self.others]
 
-def _by_header(table: Table, header: Row, others: list[_Candidate]) -> list[int]:
-    parts, files = header.name_parts(), others[0].files
-    single = [other for other in others if other.columns[0] not in parts]
-    named = [c for heading in _LABEL_HEADINGS for c in single if re.fullmatch(heading, c.heading)]
-    unknown = [c for c in single if c not in named and not re.fullmatch(_ATTRIBUTE, c.heading)]
-    if parts:
-        named.append(_Candidate(table, header, files, parts))
-    if not named and len(others) == len(unknown) == 1:
-        return _unless_folders_differ(table, others[0])
-    label = next(iter(named), None) or next(filter(_Candidate.is_confirmed, unknown), None)
-    if label is None:
-        raise _refusal(table, "no heading says which column is the label", others)
-    confirmed = bool(named) and label.heading != "class" and label.is_confirmed()
-    rivals = [other for other in named if other.splits(label) or label.splits(other)]
-    if confirmed or label.heading == "label":
-        rivals = [c for c in rivals if c.count > label.count]
-        rivals = [c for c in rivals if not (c.heading == "id" and c.numbers_rows)]
-    # Under a clear heading, only a column that parts a few namesakes is a rival.
-    clear = named and label.heading not in _LOOSE_HEADINGS
-    for other in [] if confirmed else unknown:
-        if other.could_replace(label) and (not clear or 1 < other.count / label.count < 1.5):
-            rivals.append(other)
-    if rivals:
-        raise _refusal(table, "two columns could be the label", [label, *dict.fromkeys(rivals)])
-    if label.heading == "id" and label.numbers_rows:
-        return _unless_folders_differ(table, label)
-    return label.columns
+    def label(self, option: LabelColumn, palms: bool) -> list[int]:
+        if option is not None:
+            label = self._named(str(option))
+        else:
+            label = self._by_header() if self.header.cells else self._by_position(palms)
+        self._refuse_lost_values(label)
+        if option is None:
+            self._refuse_misfits(label, palms)
+        return label.places
 
+    def _named(self, option: str) -> _Column:
+        """`a+b|c` means the columns a and b together, or c in a list that lacks them."""
+        places = {str(other.places[0] + 1): other.places[0] for other in self.others}
+        places |= {other.heading: other.places[0] for other in self.others if other.heading}
+        for choice in option.split("|"):
+            words = [name_key(word) for word in re.split("[+,]", choice)]
+            if places.keys() >= set(words):
+                return _Column(self.table, self.header, [places[word] for word in words])
+        raise self._refusal(f"it has no column {option!r}")
 
-def _by_position(table: Table, others: list[_Candidate], path: int, clients: bool) -> list[int]:
-    """`path label [client]`, `label path`, im2rec's layout or insightface's."""
-    places = [other.columns[0] - path for other in others]
-    first, second = others[0], others[:2][-1]
-    if len(others) == 1:
-        return first.columns if places == [1] else _unless_folders_differ(table, first)
-    every = [other.columns[0] for other in others]
-    spelt = zip((row.text(every) for row in table.rows), _folders(first.files), strict=True)
-    if all(name_key(words) == name_key(folder) for words, folder in spelt):
-        return every  # a name with the separator in it
-    if places == [1, 2] and not second.could_replace(first):
-        # Sites are fewer than people, but so are surnames.
-        crossed = first.links(second.keys) == first.count * second.count
-        coded = first.is_numeric or all(map(is_code, second.keys))
-        are_sites = second.count < first.count and (crossed or coded)
-        if clients or are_sites or not second.splits(first):
-            return first.columns
-    if places == [1, 2] and first.is_confirmed():
-        return first.columns
-    indexed = places in ([-2, -1], [-1, 1]) and first.numbers_rows
-    flags = {"0", "1"} >= set(first.keys) and (first.count == 1 or table.path.suffix == ".lst")
-    aligned = flags and places[:2] == [-1, 1] and len(places) in (2, 6, 16)
-    published = second.is_numeric and (aligned or (indexed and places[1] == -1))
-    if published or ((indexed or aligned) and second.is_confirmed()):
-        return second.columns
-    raise _refusal(table, "more than one column could be the label", others)
+    def _by_header(self) -> _Column:
+        parts = self.header.name_parts()
+        single = [other for other in self.others if other.places[0] not in parts]
+        named = [c for word in _LABEL_HEADINGS for c in single if re.fullmatch(word, c.heading)]
+        unknown = [c for c in single if c not in named and not re.fullmatch(_ATTRIBUTE, c.heading)]
+        if parts:
+            named.append(_Column(self.table, self.header, parts))
+        if not named and not len(unknown) == len(self.others) == 1:
+            raise self._refusal("no heading says which column is the label")
+        label = (named or unknown)[0]
+        # A school class has folders of its own too, so they do not show it to be a person.
+        confirmed = label.heading != "class" and self._confirms(label)
+        rivals = [c for c in named if not label.count == c.count == c.links(label.keys)]
+        if confirmed or label.heading == "label":
+            finer = [c for c in rivals if c.count > label.count]
+            rivals = [c for c in finer if not (c.heading == "id" and c.numbers_rows)]
+        if not confirmed:
+            rivals += [other for other in unknown if other.is_rival_of(label)]
+        if rivals:
+            raise self._refusal("two columns could be the label", [label, *dict.fromkeys(rivals)])
+        return label
 
+    def _by_position(self, palms: bool) -> _Column:
+        """`path label [client]`, `label path`, im2rec's layout or insightface's."""
+        if len(self.others) == 1:
+            return self.others[0]
+        first, second = self.others[:2]
+        words = _Column(self.table, self.header, [other.places[0] for other in self.others])
+        if all(name_key(a) == name_key(b) for a, b in zip(words.keys, self.folders, strict=True)):
+            return words  # a name with the separator in it
+        if self.offsets == [1, 2]:
+            sites = palms or second.count < first.count or first.links(second.keys) == first.count
+            if self._confirms(first) or (sites and not second.is_rival_of(first)):
+                return first
+        indexed = self.offsets == [-2, -1] and first.numbers_rows
+        flags = set(first.keys) <= {"0", "1"} and (
+            first.count == 1 or self.table.path.suffix == ".lst"
+        )
+        aligned = flags and self.offsets[:2] == [-1, 1] and len(self.offsets) in (2, 6, 16)
+        if (indexed or aligned) and second.is_numeric:
+            return second
+        if (aligned or first.numbers_rows) and self._confirms(second):
+            return second
+        raise self._refusal("more than one column could be the label")
 
-def _unless_folders_differ(table: Table, label: _Candidate) -> list[int]:
-    """The only column there is, unless it joins whole folders or numbers the rows."""
-    folders = _folders(label.files)
-    count = len(set(folders))
-    joins = label.count < count == label.links(folders)
-    numbers = label.numbers_rows and 1 < count <= label.count // 2
-    if numbers or (joins and not carried_names(label.files, label.keys)):
-        raise _refusal(table, f"its labels do not fit the {count} folders in its paths", [label])
-    return label.columns
+    def _confirms(self, label: _Column) -> bool:
+        """Whether the paths group the images as it does. Row numbers would fit any file names."""
+        return len(carried_names(self.files, label.keys)) == label.count < len(self.files)
 
+    def _refuse_lost_values(self, label: _Column) -> None:
+        """A lost value would join people, and a comment that is a label would drop one."""
+        for row in dict(zip(label.keys, self.table.rows, strict=True)).values():
+            lost = set(filter(is_damaged, map(row.cell, label.places)))
+            if lost - set(re.split(r"[/\\]", row.cell(self.path))):
+                problem = f"the label {min(lost)!r} in line {row.number} stands for a lost value"
+                raise self._refusal(f"{problem}. Restore it")
+        for row in self.table.comments if label.places == [0] else []:
+            unknown = re.match(r"#\S", row.cell(0)) and label_key(row.cell(0)[1:]) not in label.keys
+            if unknown and is_image(row.cell(self.path)):
+                raise row.error("# may start a label. Put the path first, or a blank after #")
 
-def _check_labels(table: Table, label: _Candidate, others: list[_Candidate]) -> None:
-    """A lost value would join people, and a comment that is a label would drop one."""
-    texts = {
-        row.text(label.columns): (row, file)
-        for row, file in zip(table.rows, label.files, strict=True)
-    }
-    for text, (row, file) in texts.items():
-        is_folder = folded(text) in re.split(r"[/\\]", folded(file))
-        if not is_folder and any(is_damaged(row.cell(n)) for n in label.columns):
-            problem = f"the label {text!r} in line {row.number} stands for a lost value. Restore it"
-            raise _refusal(table, problem, others)
-    for row in table.comments if 0 in label.columns else []:
-        text = row.text(label.columns)
-        if any(map(is_image, row.cells)) and re.match(r"#\S", text) and text[1:] not in texts:
-            raise row.error(
-                "# may start a label or a comment. Put the path first, or a blank after #"
-            )
+    def _refuse_misfits(self, label: _Column, palms: bool) -> None:
+        """Labels that contradict the folders, that a slip has parted, or that hold two palms."""
+        carried, folders = carried_names(self.files, label.keys), len(set(self.folders))
+        joins = label.count < folders == label.links(self.folders) and not carried
+        numbers = label.numbers_rows and 1 < folders <= label.count // 2
+        stated = re.fullmatch(_LABEL_HEADING, label.heading) or len(self.others) > 1
+        doubted = not stated and (self.table.above or self.offsets != [1])
+        if (joins and doubted) or (numbers and (doubted or label.heading == "id")):
+            raise self._refusal(f"its labels do not fit the {folders} folders in its paths")
+        sizes, seen = Counter(label.keys), dict[str, str]()
+        for folder, key in zip(self.folders, label.keys, strict=True):
+            twin = key if key in carried else seen.setdefault(_PUNCTUATION.sub("", key), key)
+            if carried and key not in carried and twin == key:
+                # The paths bear most labels out, so a lone one in someone's folder is a slip.
+                neighbour = seen.setdefault(f"{folder}/", key)
+                twin = neighbour if (sizes[key] == 1) != (sizes[neighbour] == 1) else key
+            if twin != key:
+                raise self._refusal(f"{twin!r} and {key!r} may be one label. Spell them alike")
+        for other in self.others if palms else []:
+            sides = ["".join(word[0] for word in _SIDE.findall(key)) for key in other.keys]
+            if all(sides) and label.links(sides) > label.count:
+                problem = "one label holds left and right hands, or both sides of a hand"
+                raise self._refusal(problem, [label, other])
 
-
-def _check_choice(table: Table, label: _Candidate, others: list[_Candidate], palms: bool) -> None:
-    """Refuse labels that a slip has parted, and palm labels that are people."""
-    sizes, carried = Counter(label.keys), carried_names(label.files, label.keys)
-    spellings, in_folder = defaultdict(set), defaultdict(set)
-    for folder, key in set(zip(_folders(label.files), label.keys, strict=True)):
-        if key not in carried:
-            spellings[_PUNCTUATION.sub("", key)].add(key)
-            in_folder[folder].add(key)
-    twins = [keys for keys in spellings.values() if len(keys) > 1]
-    # Where the paths bear the other labels out, a lone label in someone's folder is a slip too.
-    for keys in in_folder.values() if carried else []:
-        if len(keys) == 2 and sum(sizes[key] == 1 for key in keys) == 1:
-            twins.append(keys)
-    if twins:
-        shown = " and ".join(map(repr, min(map(sorted, twins))))
-        raise _refusal(table, f"{shown} may be one label. Spell them alike", others)
-    for other in others if palms else []:
-        sides = ["".join(word[0] for word in _SIDE.findall(key)) for key in other.keys]
-        if all(sides) and label.links(sides) > label.count:
-            problem = "one label holds left and right hands, or both sides of a hand"
-            raise _refusal(table, problem, [label, other])
-
-
-def _folders(files: list[str]) -> list[str]:
-    return [folded(["", *re.split(r"[/\\]", file)][-2]) for file in files]
-
-
-def _refusal(table: Table, problem: str, candidates: list[_Candidate]) -> BioveilError:
-    shown = ", ".join(f"`{other.name}` ({other.count:,} values)" for other in candidates)
-    return table.error(
-        f"{problem}. The candidates are the columns {shown}. Name the label's column with "
-        "--label-column (--data.label_column in a run), or several joined by +"
-    )
+    def _refusal(self, problem: str, candidates: Sequence[_Column] = ()) -> BioveilError:
+        shown = ", ".join(f"`{c.name}` ({c.count:,} values)" for c in candidates or self.others)
+        return self.table.error(
+            f"{problem}. The candidates are the columns {shown}. Name the label's column with "
+            "--label-column (--data.label_column in a run), or several joined by +"
+        )

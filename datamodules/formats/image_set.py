@@ -10,14 +10,13 @@ from typing import Any, Self, TypedDict
 
 import numpy as np
 import torch
-import xxhash
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from torch import Tensor
 from torch.utils.data import Dataset
 
 from bioveil.datamodules.formats.images import decode, read_content
-from bioveil.datamodules.formats.index_cache import UNREADABLE, file_digests, read_digests
+from bioveil.datamodules.formats.index_cache import UNREADABLE, digests_of, joined, read_digests
 from bioveil.errors import BioveilError
 
 MOST_DECODED = 20_000  # larger sets are searched for copies by their files' bytes
@@ -36,6 +35,8 @@ class Faces:
     """
 
     synthetic = False
+    flags: tuple[str, ...] = ()  # caveats that go with its rates
+    sources: tuple[Path, ...] = ()  # the files that hold all its images, if any do
     labelled = True  # whether it says who is in each image
     listed = False  # whether a list chose the images, so that `root`'s protocols are not theirs
 
@@ -45,6 +46,7 @@ class Faces:
         self.root, self.folders, self.names, self.labels = root, folders, list(folders), labels
         # One array, since a worker that touches a list of strings copies its pages.
         self._files = files
+        self._digests: dict[bool, NDArray[np.uint64]] = {}
 
     @staticmethod
     def grouped(root: Path, files_by_folder: dict[str, list[str]]) -> "Faces":
@@ -63,15 +65,14 @@ class Faces:
     def subset(self, identities: Sequence[int]) -> Self:
         """Those identities alone, in their present order, labelled from 0."""
         kept = sorted(identities)
-        images = np.isin(self.labels, kept)
-        part = copy.copy(self)
+        part = self.only(np.isin(self.labels, kept))
         part.folders, part.names = [self.folders[i] for i in kept], [self.names[i] for i in kept]
-        part.labels, part._files = np.searchsorted(kept, self.labels[images]), self._files[images]
+        part.labels = np.searchsorted(kept, part.labels)
         return part
 
     def only(self, images: NDArray[np.bool_]) -> Self:
         part = copy.copy(self)
-        part.labels, part._files = self.labels[images], self._files[images]
+        part.labels, part._files, part._digests = self.labels[images], self._files[images], {}
         return part
 
     def place(self, index: int) -> str:
@@ -95,18 +96,22 @@ class Faces:
         digest = hashlib.sha256(self.labels.astype("<i8").tobytes())
         for start in range(0, len(self), _NAMES_AT_ONCE):
             digest.update(b"\0" * bool(start) + b"\0".join(self._files[start:][:_NAMES_AT_ONCE]))
-        for index in range(0, len(self), -(-len(self) // _FINGERPRINTED_IMAGES)):
+        for index in range(0, len(self), -(-len(self) // _FINGERPRINTED_IMAGES) or 1):
             with suppress(BioveilError):  # whoever reads the image skips it, or refuses
                 digest.update(self.content(index))
         return digest.hexdigest()[:16]
 
-    def digests(self) -> NDArray[np.uint64]:
-        """A hash of each image's bytes."""
-        return file_digests(self.root, self.files())
-
     def content_digest(self) -> str:
         """A hash of every byte of every image."""
-        return xxhash.xxh3_64_hexdigest(self.digests().astype("<u8").tobytes())
+        return joined(self.digests(decoded=False))
+
+    def digests(self, decoded: bool) -> NDArray[np.uint64]:
+        """A hash of each image's pixels, or else of its bytes."""
+        if decoded and decoded not in self._digests:
+            self._digests[decoded] = read_digests(self.pixels, len(self))
+        elif decoded not in self._digests:
+            self._digests[decoded] = digests_of(self.root, self.files(), self.content, self.sources)
+        return self._digests[decoded]
 
     def pixels(self, index: int) -> bytes:
         """Equal for identical images, whatever their format."""
@@ -114,42 +119,14 @@ class Faces:
         return repr(image.size).encode() + image.tobytes()
 
 
-class Copies:
-    """Finds identical images, which a model matches without recognising anyone.
-
-    Each method returns indices of images. A set is read once for all of them.
-    """
-
-    def __init__(self) -> None:
-        self._digests: dict[tuple[Faces, bool], NDArray[np.uint64]] = {}
-
-    def shared(self, faces: Faces, others: Sequence[Faces]) -> list[int]:
-        """The images that one of `others` has too."""
-        shared = np.zeros(len(faces), bool)
-        for other in others:
-            digests = self._of(faces, other)
-            shared |= np.isin(digests, self._of(other, faces)) & (digests != UNREADABLE)
-        return list(map(int, np.flatnonzero(shared)))
-
-    def paired(self, faces: Faces, pairs: Tensor) -> list[int]:
-        """The second image of each of the pairs (T, 2) that shows one image twice."""
-        first, second = self._of(faces, faces)[pairs.numpy()].T
-        return list(map(int, pairs.numpy()[(first == second) & (first != UNREADABLE), 1]))
-
-    def repeated(self, faces: Faces) -> list[int]:
-        """The images that an earlier one equals."""
-        digests = self._of(faces, faces)
-        later = digests != UNREADABLE
-        later[np.unique(digests, return_index=True)[1]] = False
-        return list(map(int, np.flatnonzero(later)))
-
-    def _of(self, faces: Faces, compared: Faces) -> NDArray[np.uint64]:
-        decoded = max(len(faces), len(compared)) <= MOST_DECODED
-        if (faces, decoded) not in self._digests:
-            self._digests[faces, decoded] = (
-                read_digests(faces.pixels, len(faces)) if decoded else faces.digests()
-            )
-        return self._digests[faces, decoded]
+def shared_images(faces: Faces, others: Sequence[Faces]) -> int:
+    """How many images one of `others` has too. A model matches those without knowing anyone."""
+    shared = np.zeros(len(faces), bool)
+    for other in others:
+        decoded = max(len(faces), len(other)) <= MOST_DECODED
+        digests = faces.digests(decoded)
+        shared |= np.isin(digests, other.digests(decoded)) & (digests != UNREADABLE)
+    return int(shared.sum())
 
 
 def packed(files: Iterable[str]) -> NDArray[np.bytes_]:

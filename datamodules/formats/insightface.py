@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import Any, BinaryIO, ClassVar
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from bioveil import files
@@ -43,8 +42,8 @@ class RecordFaces(Faces):
         index = path.with_suffix(".IDX" if path.suffix.isupper() else ".idx")
         if not index.is_file():
             raise BioveilError(f"{path} needs its index, {index}, which does not exist.")
-        self._sources = path, index
-        arrays = index_cache.cached(path, "index", self._sources, lambda: _scan(path, index))
+        self.sources = path, index
+        arrays = index_cache.cached(path, "index", self.sources, lambda: _scan(path, index))
         self._keys, self._offsets = arrays["keys"], arrays["offsets"]
         classes, labels = np.unique(arrays["labels"], return_inverse=True)
         folders = [str(number) for number in classes.tolist()]
@@ -59,16 +58,6 @@ class RecordFaces(Faces):
 
     def place(self, index: int) -> str:
         return f"record {self.file(index)} of {self.root}"
-
-    def digests(self) -> NDArray[np.uint64]:
-        part = xxhash.xxh3_64_hexdigest(self._files.tobytes())
-        arrays = index_cache.cached(
-            self.root,
-            part,
-            self._sources,
-            lambda: {"digests": index_cache.read_digests(self.content, len(self))},
-        )
-        return np.asarray(arrays["digests"])
 
     def content(self, index: int) -> bytes:
         offset = self._offsets[np.searchsorted(self._keys, int(self.file(index)))]
@@ -89,16 +78,13 @@ def writing(path: Path) -> Iterator[Callable[[str, bytes], None]]:
             label = people.setdefault(person, len(people))
             payload = _HEADER.pack(0, label, len(offsets), 0) + image
             offsets.append(file.tell())
-            file.write(
-                _MAGIC + struct.pack("<I", len(payload)) + payload + bytes(-len(payload) % 4)
-            )
+            padding = bytes(-len(payload) % 4)
+            file.write(_MAGIC + struct.pack("<I", len(payload)) + payload + padding)
 
         yield add
         index = "".join(f"{key}\t{offset}\n" for key, offset in enumerate(offsets))
         files.write_text(path.with_suffix(".idx"), index)
-        files.write_json(
-            path.with_suffix(_PEOPLE), {"format": PEOPLE_FORMAT, "people": list(people)}
-        )
+        files.write_json(path.with_suffix(_PEOPLE), {"format": PEOPLE_FORMAT, "people": [*people]})
 
 
 def _scan(path: Path, index: Path) -> dict[str, NDArray[np.int64]]:
@@ -109,9 +95,7 @@ def _scan(path: Path, index: Path) -> dict[str, NDArray[np.int64]]:
             key = keys[offsets.argmax()]
             _payload(file, int(offsets.max()))
             if file.tell() < size:
-                raise ValueError(
-                    f"is the last in {index.name}, but {size - file.tell()} bytes follow"
-                )
+                raise ValueError(f"is the last in {index.name}, but more bytes follow")
             key = keys[0]
             first, image = _split(_payload(file, int(offsets[0])))
             if key == 0 and not image:  # a header, which says where the images end
@@ -121,9 +105,8 @@ def _scan(path: Path, index: Path) -> dict[str, NDArray[np.int64]]:
                 keys, offsets, labels = keys[1:end], offsets[1:end], labels[1:end]
             for place in progress(range(len(keys)), f"indexing {path.name}"):
                 key = keys[place]
-                labels[place] = _whole(
-                    _split(_payload(file, int(offsets[place]), head=True), True)[0]
-                )
+                head = _payload(file, int(offsets[place]), head=True)
+                labels[place] = _whole(_split(head, head=True)[0])
     except ValueError as error:
         raise BioveilError(f"Record {key} of {path} {error}. {_REMEDY}") from error
     return {"keys": keys, "offsets": offsets, "labels": labels}
@@ -137,9 +120,7 @@ def _read_index(path: Path) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         with warnings.catch_warnings(action="ignore"):  # of an empty file
             table = np.loadtxt(path, np.int64, ndmin=2, encoding="utf-8-sig")
     except ValueError as error:
-        raise BioveilError(
-            f"{path} must have a key, a tab and an offset on each line: {error}"
-        ) from error
+        raise BioveilError(f"{path} must have a key and an offset a line: {error}") from error
     if table.shape[1] != 2 or table.min() < 0 or any(len(np.unique(c)) < len(c) for c in table.T):
         raise BioveilError(f"{path} must list distinct keys, each with an offset of its own.")
     keys, offsets = table[table[:, 0].argsort()].T
@@ -244,7 +225,7 @@ class BinFaces(Faces):
 
     def __init__(self, path: Path) -> None:
         images, mated = _load(path)
-        self.mated = np.array(mated, dtype=bool)
+        self.mated, self.sources = np.array(mated, dtype=bool), (path,)
         # Two arrays, since a worker that touches a list of objects copies its pages.
         self._ends = np.cumsum([0, *map(len, images)])
         self._bytes = np.frombuffer(b"".join(images), np.uint8)
@@ -253,9 +234,6 @@ class BinFaces(Faces):
 
     def place(self, index: int) -> str:
         return f"image {self.file(index)} of {self.root}"
-
-    def digests(self) -> NDArray[np.uint64]:
-        return index_cache.read_digests(self.content, len(self))
 
     def content(self, index: int) -> bytes:
         return self._bytes[self._ends[index] : self._ends[index + 1]].tobytes()

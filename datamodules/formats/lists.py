@@ -4,19 +4,23 @@ import csv
 import itertools
 import re
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import charset_normalizer
+import numpy as np
+from numpy.typing import NDArray
 
-from bioveil.datamodules.formats.images import SUFFIXES
+from bioveil.datamodules.formats.images import SUFFIXES, is_image
 from bioveil.errors import BioveilError
 from bioveil.names import name_key
 
 LIST_SUFFIXES = ".csv", ".tsv", ".txt", ".lst"
-MAX_BYTES = 256 << 20
-_SAMPLE_BYTES, _SAMPLE_LINES = 1 << 16, 400
+MAX_BYTES, MAX_NUMBERS_BYTES = 256 << 20, 1 << 30
+_SAMPLE_BYTES, _SAMPLE_LINES, _CHARACTERS_AT_ONCE = 1 << 16, 400, 1 << 20
+_NUMBER = re.compile(r"[-+]?\d[\d.,eE+-]*")
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "cp1251", "gb18030", "cp932"]
 # The last two are runs of blanks, with and without blanks in the path that starts a line.
 _SEPARATORS = "\t", ";", ",", "|", "path ", " "
@@ -143,6 +147,51 @@ def read_table(
     if not table.above and not table.rows and not table.comments:
         raise BioveilError(f"The list {path} is empty.")
     return table
+
+
+def read_numbers(path: Path, count: int, form: str, named: bool = False) -> NDArray[Any]:
+    """Each line's `count` finite `numbers`, after the name of a `file` if `named`.
+
+    15 million lines are too many to hold as rows of strings. `form` describes a line.
+    """
+
+    def score(cells: list[str]) -> int:
+        # Lenient, lest a damaged first line pass for a title.
+        data = [is_image(cell) or bool(_NUMBER.fullmatch(cell)) for cell in cells]
+        return (data[0] or sum(data) > 1) * (1 + (len(cells) == count + named))
+
+    def parsed(lines: list[str]) -> NDArray[Any] | None:
+        text = "".join(lines).replace(table.separator, " ").replace('"', " ").replace("\ufeff", "")
+        if table.separator in ";\t":
+            text = text.replace(",", ".")  # a spreadsheet's decimal comma
+        try:
+            with warnings.catch_warnings(action="ignore"):  # of lines that are all blank
+                part = np.loadtxt(text.split("\n"), kind, comments=None, ndmin=1)
+        except ValueError:
+            return None
+        return part if np.isfinite(part["numbers"]).all() else None
+
+    # Among the data `#` starts no comment, or a spreadsheet's #N/A would hide its line.
+    table = read_table(path, score, lambda cells: score(cells) > 1, sample=True)
+    if path.stat().st_size > MAX_NUMBERS_BYTES:
+        raise BioveilError(f"{path} is over {MAX_NUMBERS_BYTES >> 20} MiB, the limit.")
+    if not table.rows:
+        raise table.error(f"each line needs {form}")
+    kind = np.dtype([("file", object)] * named + [("numbers", float, (count,))])
+    number, parts = table.rows[0].number, []
+    with path.open(encoding=table.encoding, errors="replace") as file:
+        list(itertools.islice(file, number - 1))
+        while lines := file.readlines(_CHARACTERS_AT_ONCE):
+            part = parsed(lines)
+            if part is None:
+                bad = next(n for n, line in enumerate(lines) if parsed([line]) is None)
+                raise BioveilError(
+                    f"{path}, line {number + bad}, is {lines[bad].strip()[:120]!r}: expected "
+                    f"{form}. Restore the original list."
+                )
+            parts.append(part)
+            number += len(lines)
+    return np.concatenate(parts)
 
 
 def _encoding(path: Path, size: int) -> str:

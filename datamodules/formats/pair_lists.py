@@ -14,15 +14,21 @@ import torch
 from torch import Tensor
 
 from bioveil.datamodules.formats.image_set import Faces, packed
-from bioveil.datamodules.formats.images import is_image, list_tree, natural, scan_folder
+from bioveil.datamodules.formats.images import (
+    Finder,
+    find,
+    is_image,
+    list_tree,
+    natural,
+    scan_folder,
+    with_slashes,
+)
 from bioveil.datamodules.formats.insightface import BinFaces
 from bioveil.datamodules.formats.lists import Row, is_list
-from bioveil.datamodules.formats.paths import Finder, find, with_slashes
 from bioveil.datamodules.formats.trials import (
     PAIR_NAME,
     Trial,
     cfp_trials,
-    crossed_trials,
     folder_of,
     holds_pairs,
     read_trials,
@@ -64,18 +70,14 @@ def listed_pairs(name: str, faces: Faces) -> dict[str, Pairs]:
     if faces.listed or not faces.root.is_dir():
         return {}
     resolved = _Images(faces.root, faces.root, faces.files()).resolved
-    crossed = crossed_list(faces.root)
-    if crossed:
-        return {name: _pairs(resolved(crossed_trials(crossed)), faces)}
     if find(faces.root, "Data/Images") and find(faces.root, "Protocol"):
-        by_kind = {kind.lower(): resolved(cfp_trials(faces.root, kind)) for kind in ("FP", "FF")}
-        return {f"{name}-{kind}": _pairs(trials, faces) for kind, trials in by_kind.items()}
-    lists = _scored(pair_lists_of(faces.root))
+        by_kind = {Path(kind): resolved(cfp_trials(faces.root, kind)) for kind in ("FP", "FF")}
+        return _named(name, by_kind, faces)
+    crossed = crossed_list(faces.root)
+    lists = [crossed] if crossed else _scored(pair_lists_of(faces.root))
     for file in [] if lists else scan_folder(faces.root).others:
         if PAIR_NAME.search(file) and file.lower().endswith(_UNREAD_TABLES):
-            raise BioveilError(
-                f"{faces.root / file} cannot be read. Save it as CSV, or move it away."
-            )
+            raise BioveilError(f"{faces.root / file} cannot be read. Save it as CSV.")
     return _named(name, {path: resolved(read_trials(path)) for path in lists}, faces)
 
 
@@ -101,9 +103,8 @@ def names_no_people(path: Path) -> bool:
     """Whether a list pairs images across the folders beside it, so that those are no people."""
     with suppress(BioveilError):  # which matters once the list is scored
         trials = read_trials(path)
-        return _person_in(trials) is not folder_of and bool(
-            Finder(path.parent).find(trials[0].first)
-        )
+        exists = Finder(path.parent).find(trials[0].first)
+        return bool(exists) and _person_in(trials) is not folder_of
     return any(path.parent.glob(f"{glob.escape(path.stem.removesuffix('ann'))}[0-9]*x[0-9]*"))
 
 
@@ -184,9 +185,8 @@ def _pairs(trials: list[Trial], faces: Faces) -> Pairs:
         raise trial.row.error(f"{trial.first} and {trial.second} should show {people}")
     if trials[0].fold is None:
         return Pairs(images, mated, _folds(mated))
-    return Pairs(
-        images, mated, torch.tensor([t.fold for t in trials]).unique(return_inverse=True)[1]
-    )
+    folds = torch.tensor([trial.fold for trial in trials])
+    return Pairs(images, mated, folds.unique(return_inverse=True)[1])
 
 
 def _folds(mated: Tensor) -> Tensor:

@@ -10,12 +10,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bioveil.datamodules.formats.image_lists import PATH_HEADING
-from bioveil.datamodules.formats.images import is_image
+from bioveil.datamodules.formats.images import Finder, find, is_image, with_slashes
 from bioveil.datamodules.formats.lists import Row, Table, read_table
-from bioveil.datamodules.formats.paths import Finder, find, with_slashes
 from bioveil.errors import BioveilError
 from bioveil.metrics.protocols import FOLDS
-from bioveil.names import label_key, name_key, whole_number
+from bioveil.names import folded, label_key, whole_number
 
 PAIR_NAME = re.compile(r"pairs|(?<![a-z])pair(?!ed)|_ann$", re.IGNORECASE)
 _LABEL_HEADING = "label|(is)?(same|match|mated|genuine)|target"
@@ -36,7 +35,7 @@ class Trial(NamedTuple):
 
 
 def read_trials(path: Path) -> list[Trial]:
-    """Lines of two paths and a label, of LFW's names and numbers, or of SLLFW's single paths."""
+    """Lines of two paths and a label, of LFW's names and numbers, or of one path each."""
     finder = Finder(path.parent)
 
     def score(cells: list[str]) -> int:
@@ -50,9 +49,8 @@ def read_trials(path: Path) -> list[Trial]:
             f"this is no pair list that bioveil knows. Write its lines as {_FORMS}, or move it "
             "away to have pairs drawn"
         )
-    if not any(map(is_image, table.rows[0].cells)):
-        return _by_name(table)
-    return _by_path(table) if table.rows[0].fields[1:] else _by_line(table)
+    images = sum(map(is_image, table.rows[0].cells))
+    return _by_path(table) if images > 1 else _by_line(table) if images else _by_name(table)
 
 
 def holds_pairs(path: Path) -> bool:
@@ -70,29 +68,6 @@ def holds_pairs(path: Path) -> bool:
         masked = len(table.header(PATH_HEADING).columns(PATH_HEADING)) == 1
         return 2 * two_images > len(table.rows) and not masked
     return False
-
-
-def crossed_trials(path: Path) -> list[Trial]:
-    """CALFW's and CPLFW's two lines of `file label` a pair. The label is 0 for a non-mated one."""
-    rows = read_table(path, lambda cells: is_image(cells[0]) * min(len(cells), 2)).rows
-    if len(rows) % (4 * FOLDS) or not rows:
-        raise BioveilError(
-            f"{path} has {len(rows)} lines of images, which do not make {FOLDS} even folds of "
-            "pairs. Restore the original list."
-        )
-    trials, dealt = [], Counter[bool]()
-    has_folds = any(_numbers(row.fields[1:]) not in ([0], [1]) for row in rows)
-    for both in zip(rows[::2], rows[1::2], strict=True):
-        label, other = (_numbers(row.fields[1:]) for row in both)
-        if len(label) != 1 or label != other or label[0] > FOLDS:
-            raise both[1].error(f"each line of a pair needs an image and one label, 0 to {FOLDS}")
-        mated = label[0] > 0
-        # CALFW's labels are the folds of its mated pairs. All others are dealt in tenths.
-        fold = label[0] - 1 if mated and has_folds else dealt[mated] * FOLDS // (len(rows) // 4)
-        dealt[mated] += 1
-        first, second = (with_slashes(row.fields[0]).rpartition("/")[2] for row in both)
-        trials.append(Trial(first, second, mated, fold, both[1]))
-    return _balanced(trials, path)
 
 
 def cfp_trials(root: Path, kind: str) -> list[Trial]:
@@ -132,43 +107,47 @@ def _by_path(table: Table) -> list[Trial]:
     images = [n for n in width if is_image(rows[0].cells[n])]
     folds = [n for word in ("fold", "split") for n in header.columns(word)]
     folds = [n for n in folds if any(_numbers([row.cell(n)]) for row in rows)]
-    headed = header.columns(_LABEL_HEADING)
-    unused = headed or [n for n in width if n not in folds]
+    unused = header.columns(_LABEL_HEADING) or [n for n in width if n not in folds]
     labels = [n for n in unused if all(_mated(row.cell(n)) is not None for row in rows[:3])]
-    if len(images) != 2 or not labels or (len(labels) > 1 and not headed):
+    if len(images) != 2 or not labels:
         raise table.error(f"expected {_FORMS}. Among more columns, head the label's `same`")
-    if any(
-        re.search("diff|mism|impost|non|not", row.cell(labels[0]), re.I) for row in table.above[-1:]
-    ):
+    heading = "".join(row.cell(labels[0]) for row in table.above[-1:])
+    if re.search("diff|mism|impost|non|not", heading, re.IGNORECASE):
         raise table.error("its 1 may mean two people. Write 1 for one person, under `same`")
     trials = []
     for row in rows:
         first, second = map(row.cell, images)
-        mated, *others = (_mated(row.cell(n)) for n in labels)
-        if not is_image(first) or not is_image(second) or mated is None:
-            raise row.error("expected two images' paths, and 1 for one person or 0 for two")
-        if any(other != mated for other in others):
-            raise row.error(f"the columns {header.text(labels)} disagree. Rename all but the label")
-        fold = _numbers([row.cell(n) for n in folds[:1]])
-        if folds and not fold:
+        mated, *others = {_mated(row.cell(n)) for n in labels}
+        if not is_image(first) or not is_image(second) or mated is None or others:
+            raise row.error("expected two images' paths, and one label of 1 or 0. Head it `same`")
+        fold = whole_number(row.cell(folds[0])) if folds else None
+        if folds and fold is None:
             raise row.error("its fold must be a number")
-        trials.append(Trial(first, second, mated, fold[0] if fold else None, row))
+        trials.append(Trial(first, second, mated, fold, row))
     return trials
 
 
 def _by_line(table: Table) -> list[Trial]:
-    """SLLFW's two lines a pair, in ten folds. The folders say which pairs are mated."""
+    """Two lines a pair: CALFW's and CPLFW's `file label`, or SLLFW's bare `person/file`."""
     rows = table.rows
     if len(rows) % (4 * FOLDS):
         raise table.error(f"its {len(rows)} paths do not make {FOLDS} even folds of pairs")
-    for row in rows:
-        if row.fields[1:] or not is_image(row.fields[0]) or not folder_of(row.fields[0]):
-            raise row.error("expected one image's path, with its person's folder")
-    trials = []
-    for position in range(0, len(rows), 2):
-        first, second = rows[position].fields[0], rows[position + 1].fields[0]
-        mated = name_key(folder_of(first)) == name_key(folder_of(second))
-        trials.append(Trial(first, second, mated, position * FOLDS // len(rows), rows[position]))
+    trials, dealt = [], Counter[bool]()
+    has_folds = any(_numbers(row.fields[1:]) > [1] for row in rows)
+    for both in zip(rows[::2], rows[1::2], strict=True):
+        first, second = (row.fields[0] for row in both)
+        label, other = (_numbers(row.fields[1:]) for row in both)
+        if rows[0].fields[1:]:  # its folders are those of the photos, and not of the crops
+            first, second = (with_slashes(file).rpartition("/")[2] for file in (first, second))
+        elif is_image(first) and is_image(second):
+            label = other = [int(folded(folder_of(first)) == folded(folder_of(second)))]
+        if len(label) != 1 or label != other or label[0] > FOLDS:
+            raise both[1].error(f"each line of a pair needs an image and one label, 0 to {FOLDS}")
+        mated = label[0] > 0
+        # CALFW's labels are the folds of its mated pairs. All others are dealt in tenths.
+        fold = label[0] - 1 if mated and has_folds else dealt[mated] * FOLDS // (len(rows) // 4)
+        dealt[mated] += 1
+        trials.append(Trial(first, second, mated, fold, both[1]))
     return _balanced(trials, table.path)
 
 
@@ -209,7 +188,7 @@ def _balanced(
 
 def _score(cells: list[str]) -> int:
     images = min(sum(map(is_image, cells)), 2)
-    return images + (len(cells) > 2) if images else 3 * bool(_named(cells))
+    return images + min(len(cells), 3) - 1 if images else 3 * bool(_named(cells))
 
 
 def _named(cells: list[str]) -> list[str]:

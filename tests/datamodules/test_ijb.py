@@ -14,16 +14,16 @@ import torch.nn.functional as F
 from foreign_models import write_onnx
 
 from bioveil import api
-from bioveil.datamodules.formats import ijb as ijb_lists
+from bioveil.datamodules.formats import lists
 from bioveil.datamodules.formats.image_set import FaceDataset
 from bioveil.datamodules.layouts import index_faces
 from bioveil.errors import BioveilError
 from bioveil.lightning_modules import FaceRecognizer
-from bioveil.metrics import bootstrap, roc, templates
+from bioveil.metrics import bootstrap, roc, verification
 from bioveil.metrics.protocols import Templates
 from bioveil.preparation.inventory import check
 from bioveil.recognizers import load_recognizer
-from bioveil.uploads.seeding import with_views
+from bioveil.uploads.base import with_views
 
 QUIET = {"trainer.logger": False}
 PARTIAL = "not ijbc's 469,375 images and 15,658,489 pairs"
@@ -112,13 +112,13 @@ def test_two_ranks_give_the_same_rates():
 
 
 def test_the_blockwise_bootstrap_equals_the_plain_one_through_ties(monkeypatch):
-    monkeypatch.setattr(templates, "_BLOCK", 100)
-    monkeypatch.setattr(templates, "_ROWS_AT_ONCE", 7)
+    monkeypatch.setattr(verification, "_BLOCK", 100)
+    monkeypatch.setattr(verification, "_ROWS_AT_ONCE", 7)
     people = torch.arange(48) // 3
     pairs = torch.combinations(torch.arange(3, 48)).int()  # person 0 is in no pair
     mated = people[pairs[:, 0]] == people[pairs[:, 1]]
     pooled = F.normalize(torch.randn(16, 8)[people] + torch.randn(48, 8)).double()
-    cosines = templates.pair_cosines(pooled, pairs)
+    cosines = verification.template_cosines(pooled, pairs)
     torch.testing.assert_close(cosines, pooled[pairs].prod(1).sum(1).float())
     cosines, fars = cosines.round(decimals=2), (0.002, 0.01, 0.2, 0.5)
     plain = roc.Roc(cosines, mated)
@@ -126,7 +126,7 @@ def test_the_blockwise_bootstrap_equals_the_plain_one_through_ties(monkeypatch):
         lambda weights: torch.stack([roc.tar_at_far(*plain.curve(weights), f) for f in fars], 1),
         people[pairs],
     )
-    found = templates.TemplateRoc(cosines, Templates(None, None, people, pairs, mated))
+    found = verification.TemplateRoc(cosines, Templates(None, None, people, pairs, mated))
     assert list(found.estimates(fars).values()) == expected
 
 
@@ -143,8 +143,8 @@ def line(number, text):
 @pytest.mark.parametrize(
     ("end", "change", "message"),
     [
-        ("face_tid_mid", lambda lines: lines[:-1], "images, and ijbc_face_tid_mid.txt has"),
-        ("face_tid_mid", lambda lines: lines[::-1], "the same images in the same order"),
+        ("face_tid_mid", lambda lines: lines[:-1], "where ijbc_face_tid_mid.txt has none"),
+        ("face_tid_mid", lambda lines: lines[::-1], "has 1.png where ijbc_face_tid_mid.txt"),
         ("face_tid_mid", line(1, "1.png"), "line 1, is '1.png'"),
         ("face_tid_mid", line(1, "1.png 1000 0.5"), "0.5 for a template or medium"),
         ("name_5pts_score", line(3, "3.png" + " nan" * 11), "line 3, is '3.png nan"),
@@ -163,7 +163,7 @@ def line(number, text):
     ],
 )
 def test_a_damaged_list_is_refused(root, end, change, message, monkeypatch):
-    monkeypatch.setattr(ijb_lists, "_CHARACTERS_AT_ONCE", 1000)
+    monkeypatch.setattr(lists, "_CHARACTERS_AT_ONCE", 1000)
     with pytest.raises(BioveilError, match=message):
         index_faces(edited(root, end, change))
 

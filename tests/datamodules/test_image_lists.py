@@ -32,10 +32,10 @@ LAYOUTS = {
     "note": (["Path", "Label", "note"], lambda i, path, n, name: [path, name, "seen\ntwice"]),
     "blank site": (["path", "id", "site"], lambda i, path, n, name: [path, n, "north" * (i % 2)]),
     "reordered": (["sex", "Name", "File name"], lambda i, path, n, name: ["mf"[n % 2], name, path]),
-    "unknown header": (["picture", "sex", "who"], lambda i, p, n, name: [p, "mf"[n % 2], name]),
     "other words": (["picture", "who"], lambda i, path, n, name: [path, name]),
 }
 AMBIGUOUS = {
+    "unknown header": (["picture", "sex", "who"], lambda i, p, n, name: [p, "mf"[n % 2], name]),
     "no identity": (["picture", "sex"], lambda i, path, n, name: [path, "mf"[n % 2]]),
     "surname": (None, lambda i, path, n, name: [path, ["Green", "Brown"][n % 2], name]),
     "one first word": (None, lambda i, path, n, name: [path, "Old", name]),

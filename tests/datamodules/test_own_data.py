@@ -269,19 +269,22 @@ def test_a_folder_is_indexed_once_and_again_when_it_changes(monkeypatch):
     assert indexed() == (["Ash", "Birch"], 5, 6)
 
 
-def test_any_changed_image_is_noticed_and_no_other_is_read_again(monkeypatch):
+def test_any_changed_image_is_noticed_and_an_unchanged_set_is_read_once(monkeypatch):
     monkeypatch.setattr(index_cache, "LEAST_IMAGES", 1)
     monkeypatch.setattr(index_cache, "_SETTLED_NS", 0)
     for person, shot in np.ndindex(4, 200):
         write_image(Path(f"set/p{person}/{shot}.bmp"), [person, shot])
-    read, read_content = [], index_cache.read_content
-    monkeypatch.setattr(index_cache, "read_content", lambda p: read.append(p) or read_content(p))
+    read, read_digests = [], index_cache.read_digests
+    monkeypatch.setattr(
+        index_cache, "read_digests", lambda how, n: read.append(n) or read_digests(how, n)
+    )
 
     def module():
         return FaceDataModule(".", "set", {"t": "set"}, validation_identities=2)
 
-    before, (scored,) = module().state_dict(), module().evaluation_sets("predict")
-    assert len(read) == 800
+    before, (scored,) = module().describe(), module().evaluation_sets("predict")
+    assert module().describe() == before
+    assert read == [400, 400, 800]
     changed = Path("set/p1/7.bmp")  # which the fingerprint does not sample
     times = changed.stat()
     write_image(changed, 0)
@@ -290,7 +293,6 @@ def test_any_changed_image_is_noticed_and_no_other_is_read_again(monkeypatch):
     assert after["fingerprint"] == before["fingerprint"]
     assert after["content"] != before["content"]
     assert module().evaluation_sets("predict")[0].content != scored.content
-    assert read[800:] == [changed]
     write_image(changed, [1, 7])
     assert module().describe()["content"] == before["content"]
     for path in index_cache.folder(), *index_cache.folder().iterdir():

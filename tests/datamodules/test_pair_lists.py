@@ -170,7 +170,7 @@ def test_a_lists_own_folds_are_kept(root):
         ("11\n" + BY_NAME, "promises 22"),
         (BY_NAME.partition("\n")[2], "10 even folds"),
     ],
-    ids=["prose", "no label", "flipped", "negated", "cut", "count", "no header"],
+    ids=["prose", "no label", "flipped", "negated", "cut", "error", "count", "no header"],
 )
 def test_a_list_that_is_not_understood_is_never_replaced_by_drawn_pairs(root, text, message):
     (root / "my_pairs.txt").write_text(text, encoding="utf-8")

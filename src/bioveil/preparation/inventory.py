@@ -9,17 +9,15 @@ from typing import Any, NamedTuple, cast, get_args
 
 from tabulate import tabulate
 
-from bioveil.datamodules.formats.ijb import TemplateFaces, ijb_names
-from bioveil.datamodules.formats.image_lists import LabelColumn, holds_labels
+from bioveil.datamodules.formats.image_lists import LabelColumn, read_entries
 from bioveil.datamodules.formats.image_set import Faces
-from bioveil.datamodules.formats.images import list_folder, list_tree
+from bioveil.datamodules.formats.images import find, list_folder, list_tree
 from bioveil.datamodules.formats.index_cache import UNREADABLE, read_digests
 from bioveil.datamodules.formats.lists import is_list
 from bioveil.datamodules.formats.pair_lists import PairedFaces, crossed_list, listed_pairs
-from bioveil.datamodules.formats.paths import find
 from bioveil.datamodules.formats.trials import holds_pairs
 from bioveil.datamodules.identities import are_names, find_overlap
-from bioveil.datamodules.layouts import defining_lists, index_faces
+from bioveil.datamodules.layouts import TemplateFaces, defining_lists, ijb_names, index_faces
 from bioveil.datamodules.palm.layouts import Layout, layout_of_tree, read_shots
 from bioveil.errors import BioveilError
 
@@ -77,9 +75,7 @@ def _recognise(path: Path, depth: int = 4) -> Iterator[tuple[Path, str]]:
     if kind and not lists:
         yield path, kind
     for file in sorted(path.glob("[!.]*.*")):
-        if file.suffix.lower() in _FILE_KINDS or (
-            is_list(file) and not kind and holds_labels(file)
-        ):
+        if file.suffix.lower() in _FILE_KINDS or (not kind and _holds_labels(file)):
             yield from _recognise(file)
     if (lists or not kind) and depth:
         for folder in folders:
@@ -98,14 +94,20 @@ def _kind(path: Path, images: list[str], folders: list[str]) -> str | None:
     palms = layout_of_tree(path)
     if palms:
         return palms
-    sampled = [
-        list_folder(path / name) for name in folders[:: len(folders) // _SAMPLED_FOLDERS + 1]
-    ]
+    step = len(folders) // _SAMPLED_FOLDERS + 1
+    sampled = [list_folder(path / name) for name in folders[::step]]
     if 2 * sum(bool(shots) for shots, _ in sampled) > len(sampled):
-        if len(folders) == 1 and any(map(holds_labels, filter(is_list, path.iterdir()))):
+        if len(folders) == 1 and any(map(_holds_labels, path.iterdir())):
             return None  # one folder of everyone's images, and a list that says who is who
         return "LFW" if find(path, "pairs.txt") else "identity folders"
     return "unlabelled images" if images and not any(map(any, sampled)) else None
+
+
+def _holds_labels(path: Path) -> bool:
+    """A folder's other text files, such as lists of landmarks, are no sets."""
+    with suppress(BioveilError):
+        return is_list(path) and bool(read_entries(path))
+    return False
 
 
 def _examine(path: Path, kind: str, label_column: LabelColumn) -> _Set:
@@ -159,10 +161,8 @@ def summary(findings: dict[str, Any]) -> str:
         notes += _some([f"One image in {path}: {', '.join(g[:_SHOWN])}" for g in duplicates])
     for shared in findings["shared"]:
         both = " and ".join(shared["sets"])
-        for names, what in (
-            (shared["identities"], "identities"),
-            (shared["similar"], "similar names"),
-        ):
+        for key, what in ("identities", "identities"), ("similar", "similar names"):
+            names = shared[key]
             if names:
                 notes.append(f"{both} share {len(names)} {what}: {', '.join(names[:_SHOWN])}")
         if shared["images"]:
