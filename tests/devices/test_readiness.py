@@ -14,7 +14,7 @@ from bioveil import _progress
 from bioveil.cli import main
 from bioveil.datamodules.formats.image_set import FaceDataset
 from bioveil.nn import IResNet
-from bioveil.runs.environment import hardware
+from bioveil.results.environment import hardware
 
 
 @pytest.fixture

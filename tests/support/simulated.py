@@ -16,7 +16,7 @@ from lightning.pytorch.trainer.connectors import accelerator_connector
 from torch.utils import backend_registration
 
 from bioveil.nn import noise
-from bioveil.runs import environment
+from bioveil.results import environment
 
 aten = torch.ops.aten
 _ON_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
