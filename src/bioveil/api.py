@@ -18,10 +18,10 @@ from bioveil import rates
 from bioveil.audit import auditor
 from bioveil.audit.options import AuditOptions
 from bioveil.datamodules import FaceDataModule
-from bioveil.datamodules.face.layouts import index_faces
-from bioveil.datamodules.roots import data_root, locate
+from bioveil.datamodules.formats.paths import data_root, locate
+from bioveil.datamodules.layouts import index_faces
 from bioveil.errors import BioveilError
-from bioveil.recognizers.loader import Model, source_of
+from bioveil.recognizers.base import Model, source_of
 from bioveil.runs import rescore as rescoring
 from bioveil.runs import training
 from bioveil.runs.options import Options, Values
@@ -91,7 +91,8 @@ def _evaluated_on(data: str | None, names: list[str], asked: Options) -> dict[st
         options["data.overlap"] = "flag"  # since nobody asked for that very set
     others = asked.get("data.train")
     if others:
-        people = (np.bincount(index_faces(locate(root, "train", others)).labels) > 1).sum()
+        faces = index_faces(locate(root, "train", others), asked.get("data.label_column"))
+        people = (np.bincount(faces.labels) > 1).sum()
         options["data.validation_identities"] = max(2, min(_VALIDATION_PEOPLE, int(people) // 2))
     return options
 
@@ -164,7 +165,7 @@ def compare(
 
     It has the columns of `table`, or else all that the runs and their audits can fill.
     """
-    paths = [Run.open(run).path for each in runs for run in _several(each)]
+    paths = [Run.open(run).path for given in runs for run in _several(given)]
     return comparison.run(paths, os.fspath(table) if table else None, Path(out).expanduser(), show)
 
 

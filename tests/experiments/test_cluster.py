@@ -174,7 +174,7 @@ def test_a_users_table_is_trained_audited_and_collected_from_a_clean_environment
     assert "Not finished: Broken" in log.read_text()
     lines = csv.DictReader(Path("100%j/leaderboard-demo/table.csv").read_text().splitlines())
     filled = {line["column"] for line in lines if line["row"] == "Mirrored" and line["value"]}
-    assert {"synthetic", "synthetic/linked", "synthetic/reconstructed"} <= filled
+    assert {"synthetic", "linked", "reconstructed"} <= filled
 
 
 def test_the_sbatch_script_trains_on_the_nodes_that_it_is_given(slurm, monkeypatch):

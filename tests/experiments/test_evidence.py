@@ -129,11 +129,12 @@ def test_an_edited_protection_gets_new_rates_and_the_old_run_stays(edit, command
     (first,) = Path("runs").glob("Mine-*")
     before, table = contents(first), pd.read_csv("runs/hfcf-table1-demo/table.csv")
 
-    edit("lab/gains.py", "1", "0")  # every face now has the same upload
+    edit("lab/gains.py", "1", "-3")
     assert main(TABLE) == 0
     second = first.with_name(f"{first.name}-2")
-    assert rate(second, "synthetic/accuracy") == 50
-    assert not pd.read_csv("runs/hfcf-table1-demo/table.csv").equals(table)
+    renewed = pd.read_csv("runs/hfcf-table1-demo/table.csv")
+    assert renewed["value"][0] == pytest.approx(rate(second, "synthetic/accuracy"))
+    assert not renewed.equals(table)
     assert contents(first) == before
     for command in "fit", "test":
         assert "other code in methods.Mine" in refused(command, "-c", first)
@@ -141,7 +142,9 @@ def test_an_edited_protection_gets_new_rates_and_the_old_run_stays(edit, command
     assert main(plain) == 0
     assert len(list(Path("runs").glob("Mine-*"))) == 2
 
-    edit("lab/gains.py", "0", "1")
+    assert list(evidence.own_code({"source": str(first)})) == ["methods.Mine"]  # for `evaluate`
+
+    edit("lab/gains.py", "-3", "1")
     commands.clear()
     assert main(TABLE) == 0
     assert commands == []

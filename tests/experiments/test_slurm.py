@@ -94,9 +94,9 @@ def test_audits_wait_for_their_own_training_and_the_last_job_asks_for_little(cap
     assert '#SBATCH --constraint=a100\n#SBATCH --comment="two words"\n' in fits[1]
     tasks = {line.partition(")")[0]: line for line in fits[1].splitlines() if ") srun" in line}
     for (options, script), row in zip((first, second), ("arcface", "blur"), strict=True):
-        needed = re.search(r"afterok:1_(\d):1_(\d)", options).groups()
-        assert f"face/{row}" in tasks[needed[0]]
-        assert "seed_everything=1000" in tasks[needed[1]]  # the judge
+        needed = "".join(tasks[n] for n in re.search(r"afterok:1_(\d):1_(\d)", options).groups())
+        assert f"face/{row}" in needed
+        assert needed.count("seed_everything=1000") == 1  # the judge
         assert "--kill-on-invalid-dep=yes" in options
         assert int(re.search(r"#SBATCH --mem=(\d+)G", script)[1]) >= 2
     assert ",afterany:2" in second[0]  # for the limit

@@ -36,7 +36,7 @@ def add_commands(commands: Any) -> None:
 
 
 def _doctor(options: argparse.Namespace) -> None:
-    from bioveil.datamodules.roots import data_root
+    from bioveil.datamodules.formats.paths import data_root
 
     for topic, text in _findings(data_root(options.data), options.fetch):
         print(f"{topic:10} {text}", flush=True)

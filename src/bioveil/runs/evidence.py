@@ -10,14 +10,17 @@ import site
 import sys
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from bioveil import files
 from bioveil.errors import BioveilError
 
 # Packages whose classes a config may name, and whose versions a run records instead.
 _LIBRARIES = re.compile(r"(bioveil|kornia|lightning|timm|torch|torchmetrics|torchvision)\b")
 _TAKE_A_CLASS = "class_path", "encoder", "backbone", "protection", "head", "source"
+_TAKE_A_RUN = "source", "judge", "attacker"
 _DOTTED = re.compile(r"([A-Za-z_][\w.]*)[.:]([A-Za-z_]\w*)")
 _AS_IMPORTED: dict[Path, tuple[object, str]] = {}  # by file: its import, and its code back then
 
@@ -28,6 +31,10 @@ def own_classes(part: Any, key: str = "") -> list[str]:
         return [path for name, value in part.items() for path in own_classes(value, name)]
     if isinstance(part, list | tuple):
         return [path for value in part for path in own_classes(value, key)]
+    if key in _TAKE_A_RUN and isinstance(part, str):
+        with suppress(BioveilError, OSError):  # unless it is a run or a checkpoint of ours
+            saved = files.read_checkpoint(files.checkpoint_of(part), "", mmap=True)
+            return own_classes([saved.get("bioveil_class"), saved.get("hyper_parameters")])
     match = _DOTTED.fullmatch(part) if isinstance(part, str) else None
     if not match or _LIBRARIES.match(part) or not (key in _TAKE_A_CLASS or match[2][0].isupper()):
         return []

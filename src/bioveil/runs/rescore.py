@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from bioveil.callbacks.scoring.recording import restore
+from bioveil.callbacks.scoring.evaluation import restore
 from bioveil.errors import BioveilError
 from bioveil.metrics import EvaluationSet
 from bioveil.results.embeddings import read_scored

@@ -211,11 +211,7 @@ def listing(batches: Sequence[Batch], folder: Path) -> str:
     """One job's script, for `sbatch`. For several, a shell script that submits them in order."""
     if len(batches) == 1:
         return batches[0].script
-    lines = [
-        "#!/bin/sh",
-        "set -e",
-        f"(umask 077 && mkdir -p {shlex.quote(str(folder.absolute()))})",
-    ]
+    lines = ["#!/bin/sh", "set -e", "umask 077", f"mkdir -p {shlex.quote(str(folder.absolute()))}"]
     numbers = [f"${{job{place}%%;*}}" for place in range(len(batches))]
     for place, batch in enumerate(batches):
         end = f"END_{short_hash(batch.script)}"  # which no text in the script can be

@@ -10,7 +10,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from bioveil import callbacks, files
 from bioveil.components import instantiate
 from bioveil.datamodules import BSDSDataModule, PalmDataModule
-from bioveil.datamodules.roots import data_root
+from bioveil.datamodules.formats.paths import data_root
 from bioveil.errors import BioveilError
 from bioveil.federated import Algorithm
 from bioveil.foreign import model_file
@@ -18,7 +18,7 @@ from bioveil.lightning_modules import AdaptedRecognizer, EdgeDetector, FaceRecog
 from bioveil.lightning_modules.palm import PalmModel
 from bioveil.metrics.protocols import UNCHECKED
 from bioveil.recognizers import Pretrained, Recognizer, Untrained
-from bioveil.recognizers.loader import load_recognizer
+from bioveil.recognizers.base import load_recognizer
 from bioveil.runs.identity import Config, every_model_option, model_class, model_options
 from bioveil.runs.options import Options, class_of, config_names
 from bioveil.runs.run import Run
