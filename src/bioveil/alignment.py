@@ -6,11 +6,10 @@ A point is the complex number x + iy, with pixel centres at integers.
 import importlib.util
 import math
 import warnings
-from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -33,14 +32,6 @@ _SMALLEST_FACE = 20  # pixels, at that size
 _SMALLEST_PHOTO = 48
 # Log-odds of a face. MTCNN also fires on faces that are upside down, but less surely.
 _CERTAIN, _LIKELY, _POSSIBLE = 7.0, 3.0, 1.0
-
-
-class Acquirer(Protocol):
-    """Returns, for each RGB photograph, its crop or the reason that there is none."""
-
-    size: int
-
-    def __call__(self, photos: Sequence[Image.Image]) -> list[Image.Image | str]: ...
 
 
 class Pose(NamedTuple):
@@ -83,10 +74,7 @@ class FaceAligner:
 
     def __call__(self, photos: Sequence[Image.Image]) -> list[Image.Image | str]:
         """For each RGB photograph its crop, or the reason that there is none."""
-        return [
-            face if isinstance(face, str) else self.crop(photo, face.points)
-            for photo, face in zip(photos, self.find(photos), strict=True)
-        ]
+        return [self._cut(photo, self.find(photo)) for photo in photos]
 
     def crop(self, photo: Image.Image, points: Points) -> Image.Image:
         """The crop that five landmarks give."""
@@ -94,48 +82,38 @@ class FaceAligner:
 
     def unless_cropped(self, photo: Image.Image) -> Image.Image | str:
         """A crop as it is, and any other photo's crop, or the reason that there is none."""
-        square = photo.width == photo.height
-        if max(photo.size) < _SMALLEST_PHOTO or (square and _is_aligned(photo)):
+        if _is_crop(photo):
             return photo
-        (face,) = self.find([photo])
+        face = self.find(photo)
         # MTCNN misses some profiles and covered faces, whose crops are no less crops for that.
-        if square and photo.width <= CROP_SIDE and not _lies_elsewhere(face, photo):
+        if photo.width == photo.height <= CROP_SIDE and not _lies_elsewhere(face, photo):
             return photo
-        return face if isinstance(face, str) else self.crop(photo, face.points)
+        return self._cut(photo, face)
 
-    def find(self, photos: Sequence[Image.Image]) -> list[Face | str]:
-        """Each photo's face, or the reason that there is none."""
-        smalls = [shrunk(photo, _DETECTION_SIDE) for photo in photos]
-        faces: list[Face | str] = []
-        for photo, small, upright in zip(photos, smalls, self._detect(smalls), strict=True):
-            face: Face | str
-            if upright and upright.confidence > _CERTAIN and _is_plausible(upright):
-                face = upright
-            else:
-                face = self._in_any_turn(small, upright)
-            if isinstance(face, Face):
-                face = face._replace(points=enlarged(face.points, small, photo))
-            faces.append(face)
-        return faces
-
-    def _in_any_turn(self, photo: Image.Image, upright: Face | None) -> Face | str:
-        turns = [photo.rotate(90 * quarter, expand=True) for quarter in range(4)]
-        faces = [upright, *self._detect(turns[1:])]
-        if not any(face and face.confidence > _CERTAIN for face in faces):
-            faces = self._with_border(turns, faces)
-        if not any(faces):
-            return "no face was found"
-        candidates = []
-        for quarter, (turned, face) in enumerate(zip(turns, faces, strict=True)):
-            if face and _is_plausible(face):
-                # Wrong landmarks give a crop that looks less like a face than right ones do.
-                (again,) = _glance([crop(turned, face.points, FACE_POINTS, FACE_SIDE)])
-                tilt = Pose.of(face.points).degrees
-                points = (face.points - _centre(turned)) * 1j**quarter + _centre(photo)
-                candidates.append(Face(points, face.confidence + again.confidence / 2 - tilt / 15))
+    def find(self, photo: Image.Image) -> Face | str:
+        """The photo's face, or the reason that there is none."""
+        small = shrunk(photo, _DETECTION_SIDE)
+        candidates, reason = [], "no face was found"
+        for quarter in range(4):
+            turned = small.rotate(90 * quarter, expand=True)
+            # MTCNN misses a face that fills the frame.
+            face = self._detect(turned, 0) or self._detect(turned, max(turned.size) // 4)
+            if face is None:
+                continue
+            reason = "the landmarks that were found are not those of a face"
+            if not is_plausible(face.points):
+                continue
+            points = (face.points - _centre(turned)) * 1j**quarter + _centre(small)
+            points = enlarged(points, small, photo)
+            if quarter == 0 and face.confidence > _CERTAIN:
+                return Face(points, face.confidence)
+            # Wrong landmarks give a crop that looks less like a face than right ones do.
+            (again,) = _glance([crop(turned, face.points, FACE_POINTS, FACE_SIDE)])
+            tilt = Pose.of(face.points).degrees
+            candidates.append(Face(points, face.confidence + again.confidence / 2 - tilt / 15))
         candidates.sort(key=lambda face: -face.confidence)
         if not candidates or candidates[0].confidence < _POSSIBLE:
-            return "the landmarks that were found are not those of a face"
+            return reason
         best, *others = candidates
         for other in others:
             agrees = abs(other.points - best.points).mean() < best.points.std() / 2
@@ -143,35 +121,22 @@ class FaceAligner:
                 return "it is unclear which way up the face is"
         return best
 
-    def _with_border(
-        self, photos: Sequence[Image.Image], faces: Sequence[Face | None]
-    ) -> list[Face | None]:
-        """Look again where none was found, since MTCNN misses a face that fills the frame."""
-        border, faces = max(photos[0].size) // 4, list(faces)
-        missing = [place for place, face in enumerate(faces) if face is None]
-        framed = [ImageOps.expand(photos[place], border) for place in missing]
-        for place, face in zip(missing, self._detect(framed), strict=True):
-            if face:
-                faces[place] = face._replace(points=face.points - border * (1 + 1j))
-        return faces
+    def _cut(self, photo: Image.Image, face: Face | str) -> Image.Image | str:
+        return face if isinstance(face, str) else self.crop(photo, face.points)
 
-    def _detect(self, photos: Sequence[Image.Image]) -> list[Face | None]:
-        faces: list[Face | None] = [None] * len(photos)
-        by_size = defaultdict(list)  # a batch has one size
-        for place, photo in enumerate(photos):
-            if min(photo.size) > _SMALLEST_FACE:
-                by_size[photo.size].append(place)
-        for (width, height), places in by_size.items():
-            detected = _mtcnn(self._device).detect([photos[n] for n in places], landmarks=True)
-            for place, boxes, chances, marks in zip(places, *detected, strict=True):
-                if boxes is not None:
-                    left, top, right, bottom = np.asarray(boxes, float).T
-                    offset = np.hypot(left + right - width, top + bottom - height) / 2
-                    best = np.argmax((right - left) * (bottom - top) - 2 * offset**2)
-                    x, y = np.asarray(marks[best], float).T - self.first_pixel
-                    odds = float(chances[best]) / max(1 - float(chances[best]), 1e-7)
-                    faces[place] = Face(x + 1j * y, math.log(odds))
-        return faces
+    def _detect(self, photo: Image.Image, border: int) -> Face | None:
+        framed = ImageOps.expand(photo, border)
+        if min(framed.size) <= _SMALLEST_FACE:
+            return None
+        boxes, chances, marks = _mtcnn(self._device).detect(framed, landmarks=True)
+        if boxes is None:
+            return None
+        left, top, right, bottom = np.asarray(boxes, float).T
+        offset = np.hypot(left + right - framed.width, top + bottom - framed.height) / 2
+        best = np.argmax((right - left) * (bottom - top) - 2 * offset**2)
+        x, y = np.asarray(marks[best], float).T - self.first_pixel - border
+        chance = float(chances[best])
+        return Face(x + 1j * y, math.log(chance / max(1 - chance, 1e-7)))
 
 
 def are_whole_photos(images: Sequence[Image.Image]) -> bool:
@@ -179,29 +144,26 @@ def are_whole_photos(images: Sequence[Image.Image]) -> bool:
 
     It draws no random numbers. Images in which no face is found count as crops.
     """
-    doubtful = [
-        image
-        for image in images
-        if min(image.size) >= _SMALLEST_PHOTO
-        and not (image.width == image.height and _is_aligned(image))
-    ]
-    if 2 * len(doubtful) <= len(images):
-        return False
-    whole = 0
-    for image, face in zip(doubtful, FaceAligner(device="cpu").find(doubtful), strict=True):
-        oblong = image.width != image.height and max(image.size) > CROP_SIDE
-        whole += _lies_elsewhere(face, image) or (oblong and isinstance(face, Face))
+    aligner, whole = FaceAligner(device="cpu"), 0
+    for image in images:
+        if not _is_crop(image):
+            face = aligner.find(image)
+            oblong = image.width != image.height and max(image.size) > CROP_SIDE
+            whole += _lies_elsewhere(face, image) or (oblong and isinstance(face, Face))
     return 2 * whole > len(images)
 
 
-def _is_plausible(face: Face) -> bool:
-    """A full profile has a distortion of about 10."""
-    pose = Pose.of(face.points)
+def is_plausible(points: Points) -> bool:
+    """Whether five landmarks are of an upright face. A full profile has a distortion near 10."""
+    pose = Pose.of(points)
     return pose.degrees < 50 and pose.distortion < 16
 
 
-def _is_aligned(square: Image.Image) -> bool:
-    face, upside_down = _glance([square, square.rotate(180)])
+def _is_crop(image: Image.Image) -> bool:
+    """Whether it is too small to search, or has a face just where a crop has it."""
+    if max(image.size) < _SMALLEST_PHOTO or image.width != image.height:
+        return max(image.size) < _SMALLEST_PHOTO
+    face, upside_down = _glance([image, image.rotate(180)])
     pose = Pose.of(face.points)
     placed = 0.8 < pose.scale < 1.2 and pose.degrees < 20 and pose.shift < 8
     return placed and face.confidence > max(_LIKELY, upside_down.confidence + _POSSIBLE)

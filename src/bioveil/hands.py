@@ -34,13 +34,12 @@ class PalmCutter:
 
     def unless_cropped(self, photo: Image.Image) -> Image.Image | str:
         """An ROI as it is, and any other photo's ROI, or the reason that there is none."""
-        if _is_small_roi(photo):
+        if max(photo.size) < _SMALLEST_PHOTO:
             return photo
         roi = self._cut(photo)
-        could_be_roi = photo.width <= CROP_SIDE or _is_all_skin(photo)
-        return (
-            photo if isinstance(roi, str) and photo.width == photo.height and could_be_roi else roi
-        )
+        if isinstance(roi, str) and photo.width == photo.height and _could_be_roi(photo):
+            return photo
+        return roi
 
     def _cut(self, photo: Image.Image) -> Image.Image | str:
         small = shrunk(photo, _SEARCH_SIDE)
@@ -59,21 +58,17 @@ class PalmCutter:
 
 def are_whole_hands(images: Sequence[Image.Image]) -> bool:
     """Whether spread fingers are found in at least half of a set's few sampled RGB images."""
-    rois = PalmCutter()([image for image in images if not _is_small_roi(image)])
+    rois = PalmCutter()([image for image in images if max(image.size) >= _SMALLEST_PHOTO])
     whole = sum(isinstance(roi, Image.Image) for roi in rois)
     return whole > 0 and 2 * whole >= len(images)
 
 
-def _is_small_roi(image: Image.Image) -> bool:
-    small_square = image.width == image.height <= CROP_SIDE
-    return max(image.size) < _SMALLEST_PHOTO or (small_square and _is_all_skin(image))
-
-
-def _is_all_skin(image: Image.Image) -> bool:
-    """Whether its rim has about the colour of its middle. A lamp dims an ROI's rim by up to 0.3."""
-    rgb = np.asarray(image.resize((32, 32), Image.Resampling.BOX), float)
+def _could_be_roi(square: Image.Image) -> bool:
+    """Whether it is small, or its rim has about its middle's colour. A lamp dims a rim by 0.3."""
+    rgb = np.asarray(square.resize((32, 32), Image.Resampling.BOX), float)
     rim, middle = _rim_colour(rgb), np.median(rgb[10:22, 10:22], (0, 1))
-    return math.dist(rim, middle) <= 0.32 * max(math.hypot(*rim), math.hypot(*middle))
+    all_skin = math.dist(rim, middle) <= 0.32 * max(math.hypot(*rim), math.hypot(*middle))
+    return square.width <= CROP_SIDE or all_skin
 
 
 def _rim_colour(rgb: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from fakes import write_cfp, write_image, write_people
 
-from bioveil.datamodules.face.layouts import index_faces
 from bioveil.datamodules.formats import index_cache
 from bioveil.datamodules.formats.pair_lists import listed_pairs
+from bioveil.datamodules.layouts import index_faces
 from bioveil.deployment.photos import by_person
 from bioveil.errors import BioveilError
 from bioveil.preparation.folders import prepare
@@ -50,9 +50,9 @@ def test_lists_are_rewritten_for_the_crops(capsys):
     )
     Path("photos/list.txt").write_text("staff/a b/1.jpg 7\nstaff/c/1.jpg 8\n")
     Path("photos/pairs.txt").write_text("staff/c/1.jpg staff/c/cut.jpg 1\n")
-    with pytest.warns(UserWarning, match="1 files in photos are left out|leaves out 1") as caught:
-        prepare(Whole(), Path("photos"), Path("crops"))
-    assert len(caught) == 2
+    with pytest.warns(UserWarning, match="1 files in photos are left out"):
+        (note,) = prepare(Whole(), Path("photos"), Path("crops")).notes
+    assert "list.csv leaves out 1 photos" in note
     assert "Read photos: 4 photos, 2 folders, 3 lists." in capsys.readouterr().err
     faces = index_faces(Path("crops/staff/list.csv"))
     assert (faces.names, faces.files()) == (["Ash", "Elm"], ["a b/1.png", "a b/2.png", "c/1.png"])

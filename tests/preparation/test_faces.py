@@ -6,21 +6,21 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from fakes import write_people
-from PIL import Image, ImageOps
+from PIL import Image, ImageDraw, ImageOps
+from scipy import ndimage
 
+from bioveil.alignment import FACE_POINTS, are_whole_photos
 from bioveil.cli import main
-from bioveil.datamodules import FaceDataModule
-from bioveil.datamodules.face.drawing import draw_face
-from bioveil.datamodules.face.layouts import index_faces
+from bioveil.datamodules.layouts import index_faces
+from bioveil.drawing import draw_face
 from bioveil.preparation import FaceAligner, records
 
 
 def test_a_face_and_its_mirror_have_mirrored_landmarks(benchmarks):
     """Counted from 0, x and its mirror's sum to the width less one."""
     photos = [Image.open(path) for path in sorted(benchmarks("lfw_unaligned").glob("*/*"))[:16]]
-    find = FaceAligner()._landmarks
-    pairs = zip(find(photos), find([*map(ImageOps.mirror, photos)]), strict=True)
+    find = FaceAligner().find
+    pairs = [(find(photo).points, find(ImageOps.mirror(photo)).points) for photo in photos]
     assert np.median([(a + b).real.mean() for a, b in pairs]) == pytest.approx(249, abs=0.6)
 
 
@@ -32,12 +32,11 @@ def photos():
     Path("photos/Birch/2.png").write_text("")
 
 
-def test_a_folder_that_the_release_began_is_finished_alike(photos, capsys):
+def test_a_folder_that_the_release_began_is_finished_alike(photos):
     Path("old").mkdir()
     record = {"format": 1, "method": "FaceAligner", "size": 112}
     Path("old/prepared.json").write_text(json.dumps(record | {"source": f"{Path.cwd()}/photos"}))
     assert [main(["prepare", "faces", "photos", out]) for out in ("old", "new")] == [0, 0]
-    assert capsys.readouterr().err.count("a pixel off") == 1
     released = FaceAligner()
     released.first_pixel = 0
     expected = released([*map(Image.open, sorted(Path("photos").glob("*/1.png")))])[0]
@@ -57,19 +56,65 @@ def test_records_hold_the_trees_crops_and_names_however_the_work_is_shared(
     assert main(command) == main(["prepare", "faces", "photos", "tree"]) == 0
     packed, tree = index_faces(Path("packed")), index_faces(Path("tree"))
     assert (packed.names, packed.labels.tolist()) == (["Ash", "Birch", "Cedar"], [0, 0, 1, 2])
-    for n in range(4):  # the detector's rounding depends on the batch
-        assert abs(np.asarray(packed.image(n), int) - np.asarray(tree.image(n), int)).max() <= 1
+    assert all(np.array_equal(packed.image(n), tree.image(n)) for n in range(4))
     assert Path("packed/failed.csv").read_text() == Path("tree/failed.csv").read_text()
     assert "already" in refused(*command)
     assert "records False" in refused("prepare", "faces", "photos", "tree", "--records")
     assert "need --records" in refused(*command[:-1], "--slurm")
 
 
-def test_unaligned_training_faces_are_warned_of(recwarn):
-    root = write_people(Path("faces"), ["Ash", "Birch", "Cedar", "Dune"])
-    FaceDataModule(str(root), validation_identities=2).describe()
-    assert not [each for each in recwarn if "aligned" in str(each.message)]
-    for n, path in enumerate(root.glob("*/*")):
-        Image.open(path).resize((20 + n, 50 + n)).save(path)
-    with pytest.warns(UserWarning, match="not aligned"):
-        FaceDataModule(str(root), validation_identities=2).describe()
+def difference(first, second):
+    small = (np.asarray(image.resize((28, 28)), float) for image in (first, second))
+    return abs(np.subtract(*small)).mean()
+
+
+def test_a_turned_photo_gives_its_upright_crop_or_none():
+    aligner, acquired = FaceAligner(), 0
+    for person, degrees in zip(range(60, 72), [90, 180, 270] * 4, strict=True):
+        photo = ImageOps.expand(draw_face(person, 0), (20, 30, 50, 10), "grey")
+        upright, turned = aligner([photo, photo.rotate(degrees, expand=True)])
+        if not isinstance(turned, str):
+            acquired += 1
+            assert difference(upright, turned) < 4
+    assert acquired >= 6
+
+
+def test_real_photos_are_told_from_crops_at_any_size_and_any_way_up(benchmarks):
+    aligner = FaceAligner()
+    paths = sorted(benchmarks("lfw_unaligned").glob("*/*"))[::17]
+    photos = [Image.open(path) for path in paths]
+    crops = [Image.open(benchmarks("lfw") / path.parent.name / path.name) for path in paths]
+    profiles = list(map(Image.open, sorted(benchmarks("cfp").glob("Data/Images/00[12]/prof*/*"))))
+    assert all(aligner.unless_cropped(crop) is crop for crop in crops + profiles)
+    forms = zip(photos, crops, [224, 112, 250] * 2, [0, 0, 90, 180, 270, 180], strict=True)
+    for photo, crop, side, degrees in forms:
+        given = photo.resize((side, side)).rotate(degrees)
+        assert difference(aligner.unless_cropped(given), crop) < 15 < difference(given, crop)
+    assert (are_whole_photos(photos), are_whole_photos(crops + profiles)) == (True, False)
+
+
+def test_rfws_and_cfps_own_landmarks_are_used(refused):
+    """The photos show a dot at the left eye and no face, so only the landmarks can crop them."""
+    points = 2 * FACE_POINTS + 60 + 40j
+    photo = Image.new("RGB", (400, 400))
+    ImageDraw.Draw(photo).circle((points[0].real, points[0].imag), 5, "white")
+    numbers = "\t".join(f"{point.real}\t{point.imag}" for point in points)
+    fiducials = np.zeros(30, complex)  # of a profile that looks to the left
+    fiducials[12:18], fiducials[[18, 21, 25, 27, 29]] = points[1], points[[0, 2, 4, 3, 3]]
+    texts = {
+        "txts/Asian/Asian_lmk.txt": f"/Asian/m.1/m.1_0001.jpg\t0\t{numbers}\n",
+        "Data/Fiducials/001/profile/01.txt": "".join(f"{p.real},{p.imag}\n" for p in fiducials),
+    }
+    names = "data/Asian/m.1/m.1_0001", "Data/Images/001/profile/01"
+    for file in *texts, *names:
+        Path("photos", file).parent.mkdir(parents=True)
+    for (file, text), name in zip(texts.items(), names, strict=True):
+        Path("photos", file).write_text(text)
+        photo.save(f"photos/{name}.jpg")
+    assert main(["prepare", "faces", "photos", "crops"]) == 0
+    for name in names:
+        y, x = ndimage.center_of_mass(np.asarray(Image.open(f"crops/{name}.png").convert("L")) > 99)
+        assert x + 1j * y == pytest.approx(FACE_POINTS[0], abs=1)
+    assert not list(Path("crops").rglob("*.txt"))
+    Path("photos/txts/Asian/Asian_lmk.txt").write_text("a.jpg 0 1 2\n")
+    assert "Asian_lmk.txt" in refused("prepare", "faces", "photos", "again")

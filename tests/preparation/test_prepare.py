@@ -10,6 +10,7 @@ from scipy import ndimage
 from bioveil import alignment
 from bioveil.cli import main
 from bioveil.datamodules.formats.images import list_folder
+from bioveil.datamodules.palm.synthetic import draw_palm
 from bioveil.preparation import PalmCutter
 
 
@@ -62,6 +63,30 @@ def test_prepare_lists_failures_resumes_and_overwrites_nothing(capsys, refused):
     assert "would both become" in refused("prepare", "palms", "hands", "other")
 
 
+def test_a_deleted_photos_crop_goes_and_all_is_private(capsys):
+    for name in "Ash", "Elm":
+        Path("hands", name).mkdir(parents=True)
+        draw_hand().save(f"hands/{name}/1.jpg")
+    assert main(["prepare", "palms", "hands", "rois"]) == 0
+    assert not any(path.stat().st_mode & 0o077 for path in [Path("rois"), *Path("rois").rglob("*")])
+    Image.new("RGB", (300, 200)).save("rois/my-plot.png")
+    Path("hands/Elm/1.jpg").unlink()
+    assert main(["prepare", "palms", "hands", "rois"]) == 0
+    assert "Removed 1 crops whose photos were deleted: Elm/1.png" in capsys.readouterr().out
+    assert list_folder(Path("rois")) == (["my-plot.png"], ["Ash"])
+
+
+def test_only_whole_hands_are_cut_unasked():
+    cutter, hand = PalmCutter(), draw_hand().resize((224, 224))
+    assert cutter.unless_cropped(hand) == cutter([hand])[0] != hand
+    for side in 128, 400:
+        roi = draw_palm(3, 1, 0).convert("RGB").resize((side, side))
+        assert cutter.unless_cropped(roi) is roi
+    fist = Image.new("RGB", (224, 224))
+    fist.paste("tan", (50, 50, 170, 170))
+    assert "spread fingers" in cutter.unless_cropped(fist)
+
+
 def test_photos_without_a_face_are_listed_at_any_size(refused):
     Path("photos").mkdir()
     for name, size in {"a": (1, 1), "b": (22, 900), "c": (80, 80), "d": (80, 80)}.items():
@@ -87,6 +112,8 @@ def test_rois_of_real_hands_match_their_palm_in_the_other_session(benchmarks):
         shifted = [np.roll(lines(roi), (y - 4, x - 4), (0, 1)) for y, x in np.ndindex(9, 9)]
         scores = np.einsum("sij,gij->sg", np.array(shifted), gallery).max(0)
         assert scores.argmax() == (int(roi.stem) - 1) // 10
+    enlarged = [Image.open(path).convert("RGB").resize((256, 256)) for path in enrolled[::10]]
+    assert all(PalmCutter().unless_cropped(roi) is roi for roi in enlarged)
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from bioveil.errors import BioveilError
 from bioveil.protection import PolyProtect, TemplateProtection, polyprotect
-from bioveil.protection.scenarios import ProtectedGallery, strangers
+from bioveil.protection.base import ProtectedGallery, strangers
 
 
 @st.composite

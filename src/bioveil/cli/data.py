@@ -4,13 +4,13 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from bioveil.cli import batch
+from bioveil.cli import cluster
 from bioveil.errors import BioveilError, require_at_least
 
 
 def add_commands(commands: Any) -> None:
     prepare = commands.add_parser("prepare", help="align faces, or cut palm ROIs, from photos")
-    prepare.set_defaults(action=_prepare, collect=False)
+    prepare.set_defaults(action=_prepare)
     prepare.add_argument("kind", type=str.lower, choices=("faces", "palms"))
     prepare.add_argument("source", type=Path, metavar="SRC", help="a tree of photos")
     prepare.add_argument("target", type=Path, metavar="DST", help="gets the same tree of crops")
@@ -21,20 +21,17 @@ def add_commands(commands: Any) -> None:
     shared = "processes that share the work of --records (default with --slurm: 16)"
     prepare.add_argument("--parts", type=int, metavar="N", help=shared)
     prepare.add_argument("--part", type=int, metavar="K", help="do only that part, from 0")
-    batch.add_cluster(prepare)
+    cluster.add_options(prepare)
 
     check = commands.add_parser("check", help="say what data a folder holds, and what is wrong")
     check.set_defaults(action=_check)
     check.add_argument("path", type=Path, metavar="DIR", help="a data set, or a folder of them")
     check.add_argument("--json", type=Path, metavar="FILE", help="also write every finding here")
+    check.add_argument("--label-column", metavar="NAME", help="a list's column that names people")
+    check.add_argument("--layout", help="of a set of palms, as --data.layout takes it")
 
 
 def _prepare(options: argparse.Namespace) -> None:
-    from bioveil.datamodules.formats.images import CONTACT_SHEET
-    from bioveil.experiments.jobs.ranks import accelerator
-    from bioveil.preparation import FaceAligner, PalmCutter, folders, records
-
-    launch, places = batch.launch_of(options, ()), (options.source, options.target)
     parts = (16 if options.slurm else 1) if options.parts is None else options.parts
     require_at_least("--", 1, parts=parts)
     is_part = options.part is not None
@@ -46,14 +43,19 @@ def _prepare(options: argparse.Namespace) -> None:
         raise BioveilError("--dry-run is an option of --slurm.")
     if is_part and not 0 <= options.part < parts:
         raise BioveilError(f"--part is from 0 to {parts - 1}, below --parts.")
+    launch, places = cluster.launch_of(options, ()), (options.source, options.target)
+
+    from bioveil.datamodules.formats.images import CONTACT_SHEET
+    from bioveil.preparation import FaceAligner, PalmCutter, folders, records
+    from bioveil.results.environment import accelerator
+    from bioveil.runs import slurm
+
     accelerator()  # refuses a job that was given a GPU and cannot use it
     kind = FaceAligner if options.kind == "faces" else PalmCutter
     acquire = kind() if options.size is None else kind(options.size)
     if launch.cluster:
-        from bioveil.experiments.jobs import slurm
-
         parts = min(parts, len(records.plan(*places)))
-        whole = ["prepare", "faces", *(str(each.absolute()) for each in places), "--records"]
+        whole = ["prepare", "faces", *(str(path.absolute()) for path in places), "--records"]
         whole.append(f"--size={acquire.size}")
         commands = [[*whole, f"--parts={parts}", f"--part={part}"] for part in range(parts)]
         jobs = slurm.shared_out("bioveil-prepare", commands, whole, launch.cluster)
@@ -65,13 +67,17 @@ def _prepare(options: argparse.Namespace) -> None:
         print(f"Wrote {len(records.prepare(acquire, *places, options.part, parts))} blocks.")
         return
     if options.records:
-        photos, kept, failed = records.join(records.prepare(acquire, *places), options.target)
+        photos, failed, kept, notes = records.join(
+            records.prepare(acquire, *places), options.target
+        )
     else:
-        photos, kept, failed = folders.prepare(acquire, *places)
+        photos, failed, kept, notes = folders.prepare(acquire, *places)
     print(
         f"Acquired {photos - len(failed)} of {photos} photos"
         + ("." if options.records else f", {kept} of them earlier.")
     )
+    for note in notes:
+        print(note)
     for file, reason in list(failed.items())[:10]:
         print(f"Not acquired: {file}: {reason}")
     print(f"See {CONTACT_SHEET} and failed.csv in {options.target}.")
@@ -83,9 +89,10 @@ def _check(options: argparse.Namespace) -> None:
     from bioveil import files
     from bioveil.preparation import inventory
 
-    findings = inventory.check(options.path)
+    findings = inventory.check(options.path, options.label_column, options.layout)
     print(inventory.summary(findings), flush=True)
     if options.json:
         files.write_json(options.json, findings)
-    if damaged := [each["path"] for each in findings["sets"] if each["error"]]:
+    damaged = [record["path"] for record in findings["sets"] if record["error"]]
+    if damaged:
         raise BioveilError(f"Cannot be used as it is: {', '.join(damaged)}.")

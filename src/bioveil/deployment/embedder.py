@@ -52,8 +52,6 @@ class Embedder:
         recognizer = load_recognizer(model, client, kind)
         self.recognizer, self.align = recognizer, align
         self.kind, self.size, self.seen = recognizer.kind, recognizer.size, list(recognizer.seen)
-        self.checkpoint: Path | None = getattr(recognizer, "checkpoint", None)
-        self.client: str | None = getattr(recognizer, "client", None)
 
     @property
     def fingerprint(self) -> str:
@@ -90,13 +88,6 @@ class Embedder:
         """Of RGB images that are taken as crops, whatever they show."""
         pixels = [torch.from_numpy(square_pixels(crop, self.size)) for crop in crops]
         return self.recognizer.embed(torch.stack(pixels))
-
-    def embed_pixels(self, images: Tensor) -> Tensor:
-        """Of uint8 crops (B, 3, H, W), of any size."""
-        crops = (
-            [Image.fromarray(x.movedim(0, 2).numpy()) for x in part] for part in images.split(64)
-        )
-        return torch.cat([self.embed_crops(part) for part in crops])
 
     def validation(self) -> tuple[Tensor, Tensor]:
         """The embeddings and identities that the run saved of its validation data."""

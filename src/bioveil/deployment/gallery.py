@@ -1,11 +1,14 @@
 """Enrolment, identification and verification in an encrypted gallery."""
 
+from __future__ import annotations
+
 import json
 import sqlite3
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import platformdirs
 import torch
@@ -29,7 +32,9 @@ from bioveil.deployment.vault import (
 )
 from bioveil.errors import BioveilError
 from bioveil.names import folded
-from bioveil.protection import TemplateProtection, draw_key, protect
+
+if TYPE_CHECKING:
+    from bioveil.protection import TemplateProtection
 
 
 class Gallery:
@@ -242,6 +247,8 @@ def _protected(
     """The templates of new people, and the id of each one's scheme key."""
     if scheme is None:
         return embeddings, [None] * len(embeddings)
+    from bioveil.protection import draw_key, protect
+
     shared = not vault.settings["key_per_person"]
     key = vault.people[0].scheme_key if shared and vault.people else None
     templates, keys = [], []

@@ -3,10 +3,12 @@
 Q queries, N gallery rows, L template length.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -19,8 +21,10 @@ from bioveil.deployment.embedder import Embedder, Photo
 from bioveil.deployment.vault import Keys, Person, Settings
 from bioveil.errors import BioveilError
 from bioveil.names import name_key
-from bioveil.protection import TemplateProtection, protect
 from bioveil.recognizers import Recognizer
+
+if TYPE_CHECKING:  # the schemes import numba, which a default gallery does not wait for
+    from bioveil.protection import TemplateProtection
 
 NO_MATCH, NOT_ACQUIRED = "no match", "not acquired"
 _QUERIES_AT_ONCE = 256
@@ -58,7 +62,7 @@ class Rows(NamedTuple):
     reference: Tail | None  # of other people's cosines, known at enrolment
 
     @classmethod
-    def of(cls, people: list[Person], keys: Keys, settings: Settings) -> "Rows":
+    def of(cls, people: list[Person], keys: Keys, settings: Settings) -> Rows:
         templates = np.stack([np.frombuffer(person.template, "<f4") for person in people])
         distinct = dict.fromkeys(person.scheme_key for person in people)
         return cls(
@@ -76,8 +80,11 @@ class Rows(NamedTuple):
 
 
 def scheme_of(settings: Settings) -> TemplateProtection | None:
-    described = settings["protection"]
-    return instantiate("protection", described, TemplateProtection) if described else None
+    if not settings["protection"]:
+        return None
+    from bioveil.protection import TemplateProtection
+
+    return instantiate("protection", settings["protection"], TemplateProtection)  # type: ignore[no-any-return]
 
 
 class Calibration:
@@ -221,7 +228,11 @@ def _nearest(
 
 
 def _under(scheme: TemplateProtection | None, key: Tensor | None, embeddings: Tensor) -> Tensor:
-    return embeddings if scheme is None or key is None else protect(scheme, embeddings, key)
+    if scheme is None or key is None:
+        return embeddings
+    from bioveil.protection import protect
+
+    return protect(scheme, embeddings, key)
 
 
 def _evenly(total: int) -> Tensor:

@@ -1,8 +1,7 @@
 """Template protection: keyed transforms of an embedding."""
 
 from bioveil.protection.base import TemplateProtection, draw_key, protect
-from bioveil.protection.polynomial import PolyProtect, polyprotect
-from bioveil.protection.projection import SignProjection
+from bioveil.protection.schemes import PolyProtect, SignProjection, polyprotect
 
 __all__ = [
     "PolyProtect",

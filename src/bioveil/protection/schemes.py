@@ -1,12 +1,14 @@
-"""PolyProtect (Hahn and Marcel, 2022), as HFCF §3.5 uses it.
+"""PolyProtect (Hahn and Marcel, 2022), as HFCF §3.5 uses it, and signs of a keyed projection.
 
 B batch, Q queries, N gallery rows, D embedding length, L template length, m terms, K exponents.
 """
 
+import hashlib
 import math
 import random
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -18,6 +20,7 @@ from bioveil.protection.base import TemplateProtection
 # Past this, powers of a unit vector's elements fall below the range of float64.
 MAX_EXPONENT = 64
 MAX_COEFFICIENT = 1 << 24  # float32 holds every integer up to here
+MAX_BITS, _KEY_WORDS = 1 << 14, 4
 _ROWS = 1024  # handled at once, so that their powers stay in cache
 _GRAM_ELEMENTS = 1 << 25
 
@@ -167,3 +170,35 @@ def _squared_norms(terms: Tensor, c: Tensor, slots: Tensor) -> Tensor:
         products = (weight[:, :, None] * weight[:, None, :]).flatten(1)
         out.copy_(F.embedding_bag(entries, gram, mode="sum", per_sample_weights=products))
     return norms
+
+
+class SignProjection(TemplateProtection):
+    """As in BioHashing and SimHash. Two templates' cosine is 1 − 2 × the share of differing bits.
+
+    Args:
+        bits: The template's length. More are more accurate, and tell more to a key's holder.
+    """
+
+    def __init__(self, bits: int = 1024) -> None:
+        if not 1 <= bits <= MAX_BITS:
+            raise BioveilError(f"bits must be from 1 to {MAX_BITS}, got {bits}.")
+        self.bits = bits
+
+    def draw_keys(self, count: int, generator: random.Random) -> Tensor:
+        words = [generator.getrandbits(63) for _ in range(count * _KEY_WORDS)]
+        return torch.tensor(words, dtype=torch.int64).view(count, _KEY_WORDS)
+
+    def projection(self, key: Tensor, size: int) -> Tensor:
+        """±1 (bits, size) from SHAKE-256, which no version of torch or numpy will change."""
+        seed = key.cpu().numpy().astype("<i8").tobytes()
+        stream = np.frombuffer(hashlib.shake_256(seed).digest(-(-self.bits * size // 8)), np.uint8)
+        bits = torch.from_numpy(np.unpackbits(stream, count=self.bits * size))
+        return bits.to(key.device).view(self.bits, size).float().mul_(2).sub_(1)
+
+    def protect(self, embeddings: Tensor, keys: Tensor) -> Tensor:
+        templates = embeddings.new_empty((len(embeddings), self.bits), dtype=torch.float32)
+        distinct, owners, counts = keys.unique(dim=0, return_inverse=True, return_counts=True)
+        for key, rows in zip(distinct, owners.argsort().split(counts.tolist()), strict=True):
+            projected = embeddings[rows].float() @ self.projection(key, embeddings.shape[1]).T
+            templates[rows] = torch.where(projected >= 0, 1.0, -1.0)
+        return templates
