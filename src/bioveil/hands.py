@@ -34,12 +34,11 @@ class PalmCutter:
 
     def unless_cropped(self, photo: Image.Image) -> Image.Image | str:
         """An ROI as it is, and any other photo's ROI, or the reason that there is none."""
-        if max(photo.size) < _SMALLEST_PHOTO:
+        if _is_small_roi(photo):
             return photo
         roi = self._cut(photo)
-        if isinstance(roi, str) and photo.width == photo.height and _could_be_roi(photo):
-            return photo
-        return roi
+        could_be_roi = photo.width == photo.height <= CROP_SIDE or _is_square_of_skin(photo)
+        return photo if isinstance(roi, str) and could_be_roi else roi
 
     def _cut(self, photo: Image.Image) -> Image.Image | str:
         small = shrunk(photo, _SEARCH_SIDE)
@@ -58,17 +57,22 @@ class PalmCutter:
 
 def are_whole_hands(images: Sequence[Image.Image]) -> bool:
     """Whether spread fingers are found in at least half of a set's few sampled RGB images."""
-    rois = PalmCutter()([image for image in images if max(image.size) >= _SMALLEST_PHOTO])
+    rois = PalmCutter()([image for image in images if not _is_small_roi(image)])
     whole = sum(isinstance(roi, Image.Image) for roi in rois)
     return whole > 0 and 2 * whole >= len(images)
 
 
-def _could_be_roi(square: Image.Image) -> bool:
-    """Whether it is small, or its rim has about its middle's colour. A lamp dims a rim by 0.3."""
-    rgb = np.asarray(square.resize((32, 32), Image.Resampling.BOX), float)
+def _is_small_roi(image: Image.Image) -> bool:
+    side = max(image.size)
+    return side < _SMALLEST_PHOTO or (side <= CROP_SIDE and _is_square_of_skin(image))
+
+
+def _is_square_of_skin(image: Image.Image) -> bool:
+    """Whether its rim has about the colour of its middle. A lamp dims an ROI's rim by up to 0.3."""
+    rgb = np.asarray(image.resize((32, 32), Image.Resampling.BOX), float)
     rim, middle = _rim_colour(rgb), np.median(rgb[10:22, 10:22], (0, 1))
-    all_skin = math.dist(rim, middle) <= 0.32 * max(math.hypot(*rim), math.hypot(*middle))
-    return square.width <= CROP_SIDE or all_skin
+    alike = math.dist(rim, middle) <= 0.32 * max(math.hypot(*rim), math.hypot(*middle))
+    return alike and image.width == image.height
 
 
 def _rim_colour(rgb: NDArray[np.float64]) -> NDArray[np.float64]:

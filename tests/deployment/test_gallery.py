@@ -15,9 +15,9 @@ from fakes import SMALL_PALMS
 from sklearn.metrics.pairwise import cosine_similarity
 
 from bioveil.cli import main
-from bioveil.datamodules.face.drawing import draw_face
 from bioveil.datamodules.palm.synthetic import draw_palm
 from bioveil.deployment import Embedder, Gallery
+from bioveil.drawing import draw_face
 from bioveil.errors import BioveilError
 from bioveil.protection import PolyProtect, SignProjection, draw_key, polyprotect, protect
 

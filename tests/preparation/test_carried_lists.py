@@ -11,7 +11,7 @@ from fakes import write_cfp, write_image, write_people
 from bioveil.datamodules.formats import index_cache
 from bioveil.datamodules.formats.pair_lists import listed_pairs
 from bioveil.datamodules.layouts import index_faces
-from bioveil.deployment.photos import by_person
+from bioveil.deployment.embedder import by_person
 from bioveil.errors import BioveilError
 from bioveil.preparation.folders import prepare
 

@@ -79,8 +79,8 @@ def test_a_deleted_photos_crop_goes_and_all_is_private(capsys):
 def test_only_whole_hands_are_cut_unasked():
     cutter, hand = PalmCutter(), draw_hand().resize((224, 224))
     assert cutter.unless_cropped(hand) == cutter([hand])[0] != hand
-    for side in 128, 400:
-        roi = draw_palm(3, 1, 0).convert("RGB").resize((side, side))
+    for palm in range(8):
+        roi = draw_palm(palm, 1, 0).convert("RGB")
         assert cutter.unless_cropped(roi) is roi
     fist = Image.new("RGB", (224, 224))
     fist.paste("tan", (50, 50, 170, 170))

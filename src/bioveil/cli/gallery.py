@@ -117,7 +117,7 @@ def _opened(options: argparse.Namespace) -> "Gallery":
 
 
 def _enroll(options: argparse.Namespace) -> None:
-    from bioveil.deployment.photos import by_person
+    from bioveil.deployment.embedder import by_person
     from bioveil.protection import PolyProtect, SignProjection
 
     scheme = {"polyprotect": PolyProtect, "signs": SignProjection}.get(options.protection)
@@ -141,7 +141,7 @@ def _enroll(options: argparse.Namespace) -> None:
 
 def _match(options: argparse.Namespace) -> None:
     from bioveil import files
-    from bioveil.deployment.photos import listed
+    from bioveil.deployment.embedder import listed
     from bioveil.reports.text import as_text
 
     if bool(options.gallery) == bool(options.server):

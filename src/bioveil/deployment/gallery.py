@@ -20,13 +20,15 @@ from bioveil.components import describe
 from bioveil.deployment.embedder import Embedder, Photo
 from bioveil.deployment.search import Calibration, Rows, match, reads_as_answer, scheme_of
 from bioveil.deployment.search import Match as Match
-from bioveil.deployment.storage import BACKUP, GALLERY, stored_keys
 from bioveil.deployment.vault import (
+    BACKUP,
+    GALLERY,
     Person,
     Settings,
     Vault,
     key_ids,
     read_people,
+    stored_keys,
     with_key,
     write_people,
 )

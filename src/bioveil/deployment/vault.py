@@ -1,15 +1,17 @@
-"""The people in a gallery, each encrypted with AES-GCM under a key of their own.
+"""A gallery's SQLite files, in which each person is encrypted under an AES key of their own.
 
 A gallery's copies share its key file. So that file records which galleries hold each key, and a key
 is erased only when all of them have revoked it. A gallery is known by its path and its inode
 together, since a copy can take over either.
 """
 
+import glob
 import json
 import os
 import sqlite3
 import uuid
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,14 +19,118 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from bioveil.calibration import Tail
-from bioveil.deployment.storage import GALLERY, KEYS, check_private, format_of, stored_keys
 from bioveil.errors import BioveilError
+from bioveil.files import check_format, make_folder
 
 Settings = dict[str, Any]
 Keys = dict[str, Any]  # by id: an AES key in hexadecimal, or a scheme's key as lists of numbers
 _UNRECORDED = ""  # holds the keys of format 1, where a copy cannot be told from its original
-_NONCE_BYTES = 12
+_NONCE_BYTES, _WAIT_SECONDS = 12, 120
 _HEADER_BYTES = 512  # a header is padded to a multiple, which hides the length of its name
+
+
+class Store(NamedTuple):
+    """A kind of file. `application` and `format` are SQLite's application_id and user_version."""
+
+    what: str
+    application: int
+    format: int
+    tables: tuple[str, ...]
+
+    @contextmanager
+    def opened(
+        self, path: Path, write: bool = False, create: bool = False
+    ) -> Iterator[sqlite3.Connection]:
+        """One transaction, which survives a crash and makes a second writer wait."""
+        self._find(path, create)
+        with (
+            self._reporting(path),
+            closing(sqlite3.connect(path.absolute(), _WAIT_SECONDS, isolation_level=None)) as db,
+        ):
+            db.execute("PRAGMA secure_delete = ON")  # what is revoked is overwritten
+            db.execute("PRAGMA temp_store = MEMORY")
+            db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+            if write:
+                _remove_spent_journals(path.resolve())
+            self._check(db, "main", path, create)
+            yield db
+            db.execute("COMMIT")
+
+    def attach(self, db: sqlite3.Connection, schema: str, path: Path, create: bool = False) -> None:
+        """Join this file to the transaction of `db`, so that both change or neither does."""
+        self._find(path, create)
+        with self._reporting(path):
+            db.execute(f"ATTACH ? AS {schema}", (os.fsencode(path.absolute()),))
+            self._check(db, schema, path, create)
+
+    def bring_up_to_date(self, db: sqlite3.Connection, schema: str) -> None:
+        db.execute(f"PRAGMA {schema}.application_id = {self.application}")
+        db.execute(f"PRAGMA {schema}.user_version = {self.format}")
+        for table in self.tables:
+            db.execute(f"CREATE TABLE IF NOT EXISTS {schema}.{table}")
+
+    def _find(self, path: Path, create: bool) -> None:
+        if create and not path.exists():
+            make_folder(path.parent)
+            os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
+        if not path.is_file():
+            raise BioveilError(f"The {self.what} {path} does not exist.")
+
+    @contextmanager
+    def _reporting(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+            if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN):
+                raise BioveilError(
+                    f"Cannot use the {self.what} in {path.absolute().parent}: {error}. Nothing has "
+                    "changed. Check the free space and permissions there and beside the keys, and "
+                    "repeat the command."
+                ) from error
+            raise BioveilError(f"Cannot use {path} as a {self.what}: {error}.") from error
+
+    def _check(self, db: sqlite3.Connection, schema: str, path: Path, create: bool) -> None:
+        application, version = (
+            db.execute(f"PRAGMA {schema}.{name}").fetchone()[0]
+            for name in ("application_id", "user_version")
+        )
+        if create and not path.stat().st_size:
+            self.bring_up_to_date(db, schema)
+        elif application != self.application:
+            raise BioveilError(f"{path} is not a bioveil {self.what}.")
+        check_format(path, version, self.format)
+
+
+# Format 1 of a gallery and a backup had the plain table `templates` in place of `people`.
+_PEOPLE = "settings (json TEXT NOT NULL)", "people (key TEXT PRIMARY KEY, record BLOB NOT NULL)"
+_KEYS = "keys (id TEXT PRIMARY KEY, json TEXT NOT NULL)"
+_HOLDERS = "holders (key TEXT, gallery TEXT, revoked INT, PRIMARY KEY (key, gallery)) WITHOUT ROWID"
+
+GALLERY = Store("gallery", int.from_bytes(b"BVgl"), 2, _PEOPLE)
+KEYS = Store("key file", int.from_bytes(b"BVky"), 2, (_KEYS, _HOLDERS))  # 1 had no holders
+BACKUP = Store("backup", int.from_bytes(b"BVbk"), 2, (*_PEOPLE, _KEYS))
+
+
+def format_of(db: sqlite3.Connection, schema: str = "main") -> int:
+    return int(db.execute(f"PRAGMA {schema}.user_version").fetchone()[0])
+
+
+def stored_keys(db: sqlite3.Connection) -> list[str]:
+    """The id of the key that each of a gallery's rows needs."""
+    table = "templates" if format_of(db) == 1 else "people"
+    return [key for (key,) in db.execute(f"SELECT key FROM {table}")]
+
+
+def _remove_spent_journals(path: Path) -> None:
+    """When the disk fills during a commit to two files, SQLite leaves its list of their journals.
+
+    One whose journals still exist is needed to undo a crash.
+    """
+    for listing in path.parent.glob(f"{glob.escape(path.name)}-mj{'[0-9A-F]' * 9}"):
+        journals = filter(None, listing.read_bytes().split(b"\0"))
+        if not any(Path(os.fsdecode(journal)).exists() for journal in journals):
+            listing.unlink()
 
 
 class Person(NamedTuple):
@@ -122,7 +228,8 @@ class Vault:
         lacking = (
             f"{key_file} lacks keys of {path}. Name their file with --keys, or restore a backup."
         )
-        check_private(key_file)
+        if os.name == "posix" and key_file.exists() and key_file.stat().st_mode & 0o077:
+            raise BioveilError(f"Others can open the keys in {key_file}. Run `chmod 600` on it.")
         if needed and not restoring and not key_file.exists():
             raise BioveilError(lacking)
         KEYS.attach(db, "ring", key_file, create=write)
@@ -171,15 +278,12 @@ class Vault:
         write_people(db, [p for p in people if p.key not in stored], self.settings, self.keys)
         rows = [(key, json.dumps(self.keys[key])) for key in used - stored]
         db.executemany("REPLACE INTO ring.keys VALUES (?, ?)", rows)
-        self._hold(used)
-        return self._revoke(self._revocable - used, erase_keys)
-
-    def _hold(self, keys: Collection[str]) -> None:
-        self._db.executemany(
+        db.executemany(
             "INSERT INTO holders VALUES (?, ?, 0) "
             "ON CONFLICT DO UPDATE SET revoked = 0 WHERE revoked",
-            [(key, self._holder) for key in keys],
+            [(key, self._holder) for key in used],
         )
+        return self._revoke(self._revocable - used, erase_keys)
 
     def _revoke(self, keys: set[str], erase_keys: bool) -> bool:
         db = self._db
