@@ -34,6 +34,12 @@ class Benchmark:
             raise BioveilError(f"--data.groups needs pairs of images, and {name} pairs templates.")
         self.name, self.faces, self._source, self._groups_file = name, faces, source, groups
 
+    @cached_property
+    def unpaired(self) -> EvaluationSet:
+        if not self.faces.synthetic and "_protocols" not in vars(self):
+            announce(self._source, {"people": len(self.faces.folders), "images": len(self.faces)})
+        return evaluation_set(self.name, self.faces, {})
+
     def checked(
         self, seen: Sequence[str], trained_on: Sequence[Faces], refuse: bool
     ) -> EvaluationSet:
@@ -57,7 +63,7 @@ class Benchmark:
     def without(self, seen: Sequence[str], trained_on: Sequence[Faces]) -> EvaluationSet:
         """The set without the people who were seen, and without pairs."""
         if self.faces.synthetic:
-            return evaluation_set(self.name, self.faces, {})
+            return self.unpaired
         overlap = find_overlap(seen, self.faces.names)
         shared = set(overlap.shared)
         rest = self.faces.subset([i for i, n in enumerate(self.faces.names) if n not in shared])

@@ -115,7 +115,7 @@ class FaceDataModule(LightningDataModule):
     def evaluation_sets(self, stage: str) -> list[EvaluationSet]:
         """The sets of the `validate`, `test` or `predict` dataloaders, in their order."""
         if stage == "predict":
-            return [evaluation_set(n, self._benchmark(n).faces, {}) for n in self.benchmarks]
+            return [self._benchmark(name).unpaired for name in self.benchmarks]
         if stage == "validate":
             faces = self._split[1]
             sets = [evaluation_set(VALIDATION, faces, drawn_pairs(VALIDATION, faces))]

@@ -19,7 +19,7 @@ from bioveil.datamodules.formats.image_set import FaceDataset
 from bioveil.datamodules.layouts import index_faces
 from bioveil.errors import BioveilError
 from bioveil.lightning_modules import FaceRecognizer
-from bioveil.metrics import bootstrap, roc, verification
+from bioveil.metrics import bootstrap, verification
 from bioveil.metrics.protocols import Templates
 from bioveil.preparation.inventory import check
 from bioveil.recognizers import load_recognizer
@@ -121,9 +121,11 @@ def test_the_blockwise_bootstrap_equals_the_plain_one_through_ties(monkeypatch):
     cosines = verification.template_cosines(pooled, pairs)
     torch.testing.assert_close(cosines, pooled[pairs].prod(1).sum(1).float())
     cosines, fars = cosines.round(decimals=2), (0.002, 0.01, 0.2, 0.5)
-    plain = roc.Roc(cosines, mated)
+    plain = verification.Roc(cosines, mated)
     expected = bootstrap.bootstrap(
-        lambda weights: torch.stack([roc.tar_at_far(*plain.curve(weights), f) for f in fars], 1),
+        lambda weights: torch.stack(
+            [verification.tar_at_far(*plain.curve(weights), f) for f in fars], 1
+        ),
         people[pairs],
     )
     found = verification.TemplateRoc(cosines, Templates(None, None, people, pairs, mated))

@@ -118,7 +118,7 @@ def _examine(path: Path, kind: str, label_column: LabelColumn) -> _Set:
         if kind in _UNLABELLED:
             images = Faces.grouped(path, {"": list_tree(path)})
         elif kind in get_args(Layout):
-            folder, shots = read_shots(path, cast(Layout, kind))
+            folder, shots = read_shots(path, cast(Layout, kind), label_column)
             images = Faces.grouped(folder, {"": [shot.file for shot in shots]})
             record["identities"] = len({shot.palm for shot in shots})
             record["kind"] = f"{kind} palms, clients {' '.join(sorted({s.client for s in shots}))}"
