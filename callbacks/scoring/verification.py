@@ -124,25 +124,29 @@ class Groups(Scorer):
             return {}
         pairs = Pairs(*map(torch.cat, zip(*dataset.pairs.values(), strict=True)))
         people = None if dataset.identities is None else dataset.identities[pairs.images]
-        errors = verification.GroupErrors(
-            pairs.cosines(embeddings.cpu()), pairs.mated, dict(_members(dataset, pairs)), people
-        )
-        if self.threshold == "pooled":
-            self._check_count(dataset.name, int((~pairs.mated).sum()))
-            rule = errors.pooled(self.fmr)
-        elif self.threshold != "val":
-            rule = errors.fixed(float(self.threshold))
-        elif (self._run / f"embeddings/{dataset.name}.npz").exists():
-            rule = errors.fixed(self._from_validation(dataset.name))
-        else:  # `estimate`, which saves nothing and keeps no rate
-            return {}
+        cosines, others = pairs.cosines(embeddings.cpu()), ~pairs.mated
+        fixed = self.threshold
+        if fixed == "pooled":
+            self._check_count(dataset.name, int(others.sum()))
+        elif fixed == "val":
+            if not (self._run / f"embeddings/{dataset.name}.npz").exists():
+                return {}  # in `estimate`, which saves nothing and keeps no rate
+            fixed = self._from_validation(dataset.name)
+
+        def threshold(weights: Tensor) -> Tensor:
+            if fixed == "pooled":
+                return verification.threshold_at(cosines[others], weights[:, others], self.fmr)
+            return weights.new_full((len(weights), 1), float(fixed))
+
+        members = dict(_members(dataset, pairs))
+        rates, counts = verification.group_errors(cosines, pairs.mated, members, people, threshold)
         if outputs:
-            outputs.measures |= errors.counts(rule)
-            outputs.measures[f"{dataset.name}/groups/threshold"] = errors.threshold(rule)
+            chosen = float(threshold(torch.ones_like(cosines)[None]))
+            outputs.measures |= counts | {f"{dataset.name}/groups/threshold": chosen}
         # The rate's name says how the threshold was set, wherever it is quoted.
         named = isinstance(self.threshold, str)
         origin = f"{self.threshold}={self.fmr:g}" if named else f"cosine={self.threshold:g}"
-        return {f"{rate}@{origin}": estimate for rate, estimate in errors.rates(rule).items()}
+        return {f"{rate}@{origin}": estimate for rate, estimate in rates.items()}
 
     def _from_validation(self, name: str) -> float:
         saved = read_validation(self._run, name)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from bioveil.datamodules.augmentation import PalmAugmentation, Pipeline
 from bioveil.datamodules.dataloaders import announce, record_skipped
-from bioveil.datamodules.formats.image_set import Copies, Faces, square_pixels
+from bioveil.datamodules.formats.image_set import Faces, shared_images, square_pixels
 from bioveil.datamodules.formats.images import read_content, read_image
 from bioveil.datamodules.formats.index_cache import content_digest
 from bioveil.datamodules.formats.lists import is_list
@@ -120,6 +120,7 @@ class PalmDataModule(LightningDataModule):
         self.partition, self.sites, self.alpha, self.misplace = partition, sites, alpha, misplace
         self.newcomer, self.newcomer_images, self.site = newcomer, newcomer_images, site
         self.label_column = label_column
+        self._one_camera = bool(partition) and not simulate
         self._decoded: dict[tuple[Part, int], Tensor] = {}
         self._skipped: list[str] = []
 
@@ -155,12 +156,6 @@ class PalmDataModule(LightningDataModule):
         """The classes, by label."""
         return self._split.palms[: self.num_classes]
 
-    def conditions(self) -> list[dict[str, str]]:
-        """Each client's `device` and `light`, as far as the set tells them."""
-        if self.simulate:
-            return [dict(devices.CLIENTS[name]) for name in self.client_names]
-        return [dict(parts["train"][0].conditions) for parts in self._split.parts.values()]
-
     def files(self, part: Part, client: int) -> list[str]:
         return [shot.file for shot in self._shots(part, client)]
 
@@ -189,6 +184,9 @@ class PalmDataModule(LightningDataModule):
     def evaluation_sets(self, stage: str) -> list[PalmSet]:
         """The one set that `validate`, `test` or `predict` embeds."""
         blocks, rows = split.arrange(self._split, self.protocol, stage, self.newcomer)
+        conditions = [held["train"][0].conditions for held in self._split.parts.values()]
+        if self.simulate:
+            conditions = [devices.CLIENTS[name] for name in self.client_names]
         dataset = PalmSet(
             name="val" if stage == "validate" else self.set_name,
             files=[shot.file for _, shot in rows],
@@ -202,7 +200,7 @@ class PalmDataModule(LightningDataModule):
             clients=self.client_names,
             newcomer=self.newcomer,
             palm_names=self.palm_names,
-            conditions=self.conditions(),
+            conditions=list(map(dict, conditions)),
             one_camera=self._one_camera,
             image_size=self.image_size,
             blocks=blocks,
@@ -257,10 +255,6 @@ class PalmDataModule(LightningDataModule):
 
     def _read_image(self, shot: Shot) -> Image.Image:
         return read_image(self._folder / shot.file)
-
-    @property
-    def _one_camera(self) -> bool:
-        return bool(self.partition) and not self.simulate
 
     @cached_property
     def _split(self) -> Split:
@@ -331,7 +325,7 @@ class PalmDataModule(LightningDataModule):
             return 0
         tested, trained = self._split.files(_TESTED_PARTS), self._split.files(_TRAINING_PARTS)
         first, second = (Faces.grouped(self._folder, {"": files}) for files in (tested, trained))
-        return len(Copies().shared(first, [second]))
+        return shared_images(first, [second])
 
     def _shots(self, part: Part, client: int) -> list[Shot]:
         return self._split.parts[self.client_names[client]][part]

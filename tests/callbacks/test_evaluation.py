@@ -71,8 +71,8 @@ def test_validation_alone_chooses_the_checkpoint(finished_run):
     [["--data.eval_batch_size=1"], ["--data.eval_batch_size=13", "--trainer.precision=bf16-mixed"]],
 )
 def test_no_figure_depends_on_batch_size_or_precision(finished_run, options):
-    checkpoint = finished_run / "checkpoints/best.ckpt"
-    assert main(["test", f"--ckpt_path={checkpoint}", "--out=again", *options]) == 0
+    shutil.copytree(finished_run, "run", ignore=shutil.ignore_patterns("embeddings"))
+    assert main(["test", "--ckpt_path=run/checkpoints/best.ckpt", "--out=again", *options]) == 0
     assert metrics("again")["sets"]["synthetic"] == metrics(finished_run)["sets"]["synthetic"]
 
 
@@ -92,8 +92,8 @@ def test_other_images_cannot_take_a_scored_sets_name(finished_run, refused):
 
 def test_part_of_a_set_is_never_scored(finished_run, capsys):
     limit = "--data.eval_batch_size=4", "--trainer.limit_test_batches=1"
-    checkpoint = f"--ckpt_path={finished_run}/checkpoints/best.ckpt"
-    assert main(["test", "-c", str(finished_run), "--out=part", checkpoint, *limit]) == 0
+    shutil.copytree(finished_run, "run", ignore=shutil.ignore_patterns("embeddings"))
+    assert main(["test", "--ckpt_path=run/checkpoints/best.ckpt", "--out=part", *limit]) == 0
     assert "synthetic is not scored" in capsys.readouterr().err
     assert not Path("part/metrics.json").exists()
 

@@ -14,7 +14,7 @@ from fakes import write_lfw, write_people
 from bioveil import api
 from bioveil.datamodules import FaceDataModule
 from bioveil.errors import BioveilError
-from bioveil.metrics.verification import GroupErrors
+from bioveil.metrics.verification import group_errors, threshold_at
 
 MODEL, QUIET = "own_models.Pooled", {"trainer.logger": False}
 NAMES = "Ash", "Birch", "Cedar", "Elm", "Fir"
@@ -168,9 +168,13 @@ def test_intervals_count_a_groups_own_people_and_the_pooled_thresholds_error():
     mated = people[:, 0] == people[:, 1]
     small = people[:, 0] < 4
     cosines = (0.1 * torch.randn(450) + 0.2 * mated + small * mated).double()
-    errors = GroupErrors(cosines, mated, {"small": small, "rest": ~small}, people)
-    pooled = errors.pooled(0.02)
-    moving, fixed = errors.rates(pooled), errors.rates(errors.fixed(errors.threshold(pooled)))
+    groups, once = {"small": small, "rest": ~small}, torch.ones(1, len(mated)).double()
+
+    def pooled(weights):
+        return threshold_at(cosines[~mated], weights[:, ~mated], 0.02)
+
+    moving, _ = group_errors(cosines, mated, groups, people, pooled)
+    fixed, _ = group_errors(cosines, mated, groups, people, lambda _: pooled(once))
     assert moving["small/fnmr"][:3] == pytest.approx((0, 0, 100 * (1 - 0.025 ** (1 / 4))))
     wide, narrow = moving["rest/fnmr"], fixed["rest/fnmr"]
     assert wide.value == narrow.value

@@ -18,11 +18,11 @@ from bioveil.cli import main
 from bioveil.datamodules import SyntheticPalmDataModule
 from bioveil.deployment import Embedder, Gallery
 from bioveil.errors import BioveilError
-from bioveil.experiments.tables.definition import Definition
 from bioveil.metrics.bootstrap import bootstrap
 from bioveil.metrics.palms import all_pairs, with_mean
 from bioveil.metrics.verification import Roc, equal_error_rate, tar_at_far
 from bioveil.recognizers import CompCode, load_recognizer
+from bioveil.tables.definition import Definition
 
 SIZES = {"palms": 14, "public_palms": 0, "validation_palms": 3, "open_palms": 5, "image_size": 16}
 SIZES |= {"shots": 4, "misplace": True}

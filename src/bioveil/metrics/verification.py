@@ -16,7 +16,6 @@ from bioveil.errors import BioveilError
 from bioveil.metrics.bootstrap import Estimate, bootstrap, columns, draws, intervals
 from bioveil.metrics.protocols import Templates
 
-Rule = Callable[[Tensor], Tensor]  # the pairs' weights (R, T) -> the least cosine to match (R, 1)
 _KINDS = {"fmr": ("non-mated pairs", "false matches"), "fnmr": ("mated pairs", "false non-matches")}
 TEMPLATE_FARS = 0.1, 0.01, 0.001, 1e-4, 1e-5, 1e-6
 _IMAGES_AT_ONCE, _ROWS_AT_ONCE, _BLOCK = 1 << 12, 512, 1 << 16
@@ -144,54 +143,36 @@ def threshold_at(non_mated: Tensor, weights: Tensor, fmr: float) -> Tensor:
     return refused.nextafter(refused + 1)
 
 
-class GroupErrors:
-    """`members` says which pairs (T,) each group has. Without `people` (T, 2), pairs are drawn."""
+def group_errors(
+    cosines: Tensor,
+    mated: Tensor,
+    members: dict[str, Tensor],
+    people: Tensor | None,
+    threshold: Callable[[Tensor], Tensor],
+) -> tuple[dict[str, Estimate], dict[str, float]]:
+    """`group/fmr` and `group/fnmr` where the group has such pairs, and the counts behind them.
 
-    def __init__(
-        self, cosines: Tensor, mated: Tensor, members: dict[str, Tensor], people: Tensor | None
-    ) -> None:
-        self._cosines, self._mated, self._people = cosines, mated, people
-        self._ones = torch.ones(1, len(mated), dtype=torch.float64)
-        self._trials = {
-            (group, rate): listed & kind
-            for group, listed in members.items()
-            for rate, kind in zip(_KINDS, (~mated, mated), strict=True)
-        }
+    `members` says which pairs (T,) each group has. `threshold` maps the pairs' weights (R, T) to
+    the least cosine that matches (R, 1), so that an interval can include the threshold's error.
+    """
+    wrong = (cosines >= threshold(torch.ones(1, len(mated)).double()))[0] != mated
+    trials = {}
+    counts: dict[str, float] = {}
+    for group, listed in members.items():
+        for rate, pairs in ("fmr", listed & ~mated), ("fnmr", listed & mated):
+            for name, counted in zip(_KINDS[rate], (pairs, pairs & wrong), strict=True):
+                counts[f"{group}/{name}"] = int(counted.sum())
+            if pairs.any():
+                trials[f"{group}/{rate}"] = pairs
+    kinds = torch.stack(list(trials.values()), 1).double()
+    units, resampled = _resampled(people, len(mated))
 
-    def fixed(self, threshold: float) -> Rule:
-        return lambda weights: weights.new_full((len(weights), 1), threshold)
+    def statistics(weights: Tensor) -> Tensor:
+        return (weights * ((cosines >= threshold(weights)) != mated)) @ kinds / (weights @ kinds)
 
-    def pooled(self, fmr: float) -> Rule:
-        """Each replicate sets its own, so that the intervals include the threshold's error."""
-        others = ~self._mated
-        return lambda weights: threshold_at(self._cosines[others], weights[:, others], fmr)
-
-    def threshold(self, rule: Rule) -> float:
-        return float(rule(self._ones))
-
-    def counts(self, rule: Rule) -> dict[str, float]:
-        wrong = self._wrong(rule, self._ones)[0]
-        return {
-            f"{group}/{name}": int(pairs.sum())
-            for (group, rate), listed in self._trials.items()
-            for name, pairs in zip(_KINDS[rate], (listed, listed & wrong), strict=True)
-        }
-
-    def rates(self, rule: Rule) -> dict[str, Estimate]:
-        """`group/fmr` and `group/fnmr`, where the group has pairs of that kind."""
-        trials = {"/".join(key): listed for key, listed in self._trials.items() if listed.any()}
-        members = torch.stack(list(trials.values()), 1).double()
-        units, resampled = _resampled(self._people, len(members))
-
-        def statistics(weights: Tensor) -> Tensor:
-            return (weights * self._wrong(rule, weights)) @ members / (weights @ members)
-
-        # A small group without errors must not borrow the certainty of the whole set.
-        counts = torch.tensor([len(units[listed].unique()) for listed in trials.values()])
-        return dict(zip(trials, bootstrap(statistics, units, resampled, counts), strict=True))
-
-    def _wrong(self, rule: Rule, weights: Tensor) -> Tensor:
-        return (self._cosines >= rule(weights)) != self._mated
+    # A small group without errors must not borrow the certainty of the whole set.
+    among = torch.tensor([len(units[pairs].unique()) for pairs in trials.values()])
+    return dict(zip(trials, bootstrap(statistics, units, resampled, among), strict=True)), counts
 
 
 def pool_templates(templates: Templates, embeddings: Tensor, norms: Tensor | None) -> Tensor:
