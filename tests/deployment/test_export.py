@@ -9,8 +9,8 @@ import torch
 from fakes import UNTRACKED
 
 from bioveil.cli import main
-from bioveil.datamodules.face.drawing import draw_face
 from bioveil.deployment import ClientHalf
+from bioveil.drawing import draw_face
 from bioveil.lightning_modules import FaceRecognizer
 
 
