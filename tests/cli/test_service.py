@@ -250,6 +250,13 @@ def test_from_a_photo_to_a_name_while_people_come_and_go(service, finished_run, 
     assert "no one to match" in refused("identify", *ask)
     Path("away.db").rename("staff.db")
     assert named("identify") == ["", "Fir", ""]
+    # A server that soon gives up on a silent client still waits for one that is embedding.
+    hasty = service.running("dealer", "--timeout=4")
+    server = service.running("server", "staff.db", *options[:2], hasty.option, "--timeout=4")
+    embed = model.try_each
+    model.try_each = lambda photos: time.sleep(5) or embed(photos)
+    matches = identify_sealed(model, photos, server.address, hasty.address, certificate=door)
+    assert [match.name for match in matches] == [None, "Fir", None]
     model.recognizer.fingerprint = "another"
     with pytest.raises(BioveilError, match="another model"):
         identify_sealed(model, photos, server.address, service.dealer.address, certificate=door)

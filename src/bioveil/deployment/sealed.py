@@ -2,7 +2,10 @@
 
 import json
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -11,7 +14,7 @@ from torch import Tensor
 from bioveil.deployment.embedder import Embedder, Photo
 from bioveil.deployment.gallery import Gallery, Match
 from bioveil.errors import BioveilError
-from bioveil.mpc import connect, ring
+from bioveil.mpc import Client, connect, ring
 from bioveil.mpc.templates import Enrolled, Source, stamp
 
 
@@ -55,12 +58,13 @@ def identify_sealed(
     # The server would take it for no claim, and anyone enrolled would be accepted.
     if name is not None and not (name.strip() and name.isprintable()):
         raise BioveilError(f"{name!r} cannot be a name. Give that of an enrolled person.")
-    results = model.try_each(photos)  # first, since the server would time out on a long wait
-    embeddings = [result for result in results if isinstance(result, Tensor)]
-    names: list[str | None] = []
-    if embeddings:
-        with connect(server, dealer, timeout, certificate, name or "") as client:
-            names = client.names(_queries(client.terms, model, torch.stack(embeddings)))
+    with connect(server, dealer, timeout, certificate, name or "") as client:
+        # The terms come first, since they settle a foreign model's pixel range without a trial.
+        as_queries = _agreed(client.terms, model)
+        with _kept_alive(client):
+            results = model.try_each(photos)
+        embeddings = [result for result in results if isinstance(result, Tensor)]
+        names = client.names(as_queries(torch.stack(embeddings))) if embeddings else []
     answers = iter(names)
     return [
         Match(None, problem=result) if isinstance(result, str) else Match(next(answers))
@@ -68,8 +72,26 @@ def identify_sealed(
     ]
 
 
-def _queries(text: str, model: Embedder, embeddings: Tensor) -> Tensor:
-    """The embeddings as the server's terms ask for them: plain, or under the gallery's one key."""
+@contextmanager
+def _kept_alive(client: Client) -> Iterator[None]:
+    """However long the block takes, the server does not time out on this client."""
+    done = threading.Event()
+
+    def refresh() -> None:
+        while not done.wait(1):
+            client.refresh()
+
+    with ThreadPoolExecutor(1) as pool:
+        refreshing = pool.submit(refresh)
+        try:
+            yield
+        finally:
+            done.set()
+    refreshing.result()
+
+
+def _agreed(text: str, model: Embedder) -> Callable[[Tensor], Tensor]:
+    """What makes queries of embeddings: nothing, or the protection under the gallery's one key."""
     if not text:
         raise BioveilError("This server holds bare templates. Ask it with `bioveil party client`.")
     try:
@@ -82,7 +104,7 @@ def _queries(text: str, model: Embedder, embeddings: Tensor) -> Tensor:
     if not model.recognizer.made(fingerprint):
         raise BioveilError("The server's gallery was enrolled with another model. Use that one.")
     if not scheme:
-        return embeddings
+        return lambda embeddings: embeddings
     from bioveil.components import instantiate
     from bioveil.protection import TemplateProtection, protect
 
@@ -90,4 +112,4 @@ def _queries(text: str, model: Embedder, embeddings: Tensor) -> Tensor:
     if module not in sys.modules:
         raise BioveilError(f"The server's protection is from {module!r}. Import that module first.")
     protection = instantiate("The server's protection", scheme, TemplateProtection)
-    return protect(protection, embeddings, key)
+    return lambda embeddings: protect(protection, embeddings, key)

@@ -86,8 +86,12 @@ class Client:
             self.mode: str = protocols.MODES[mode]
             self.terms = server.receive_text()
             self._matcher = protocols.Matcher("client", server, supply, self.mode)
-            with self._batch(self.setup, 0):
-                pass  # the gallery comes before a batch, even one of no queries
+            self.refresh()
+
+    def refresh(self) -> None:
+        """Fetch the gallery's changes, as every batch does. It also keeps a session from idling."""
+        with self._batch(self.setup, 0):
+            pass
 
     def scores(self, queries: Tensor) -> Tensor:
         """The cosine of each query with each row. (Q, L) -> float32 (Q, N)."""

@@ -32,6 +32,7 @@ Layout = list[tuple[torch.dtype, tuple[int, ...]]]  # bytes are shared by XOR, a
 
 
 class Kind(IntEnum):
+    WAIT = -1  # the session goes on, but needs nothing yet
     END = 0
     GALLERY = 1  # `queries` is the bytes of a name. The keys of the server's masks B follow
     QUERY = 2  # the client's mask a, and shares of a·Bᵀ
@@ -242,6 +243,8 @@ class Dealer:
         server.send(server_key)
         client_stream, server_stream = Stream(client_key), Stream(server_key)
         while (request := Request(*server.receive(5).tolist())).kind != Kind.END:
+            if request.kind == Kind.WAIT:
+                continue
             server.expect(_allowed(request, gallery))
             if request.kind == Kind.GALLERY:
                 gallery = _receive_gallery(server, request)

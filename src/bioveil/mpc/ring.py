@@ -7,15 +7,15 @@ Q queries, N gallery rows, L template length, W bytes of a label.
 """
 
 import threading
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from bioveil import _jit
 from bioveil.errors import BioveilError
 
 BITS = 20  # a cosine is off by at most 1.5·√L / 2^BITS
@@ -81,7 +81,7 @@ def products(queries: Tensor, rows: Tensor) -> Tensor:
     # Unsigned, since the compiler may assume that signed numbers never overflow.
     unsigned = [x.contiguous().view(torch.uint64) for x in (queries, rows, out)]
     with _launching:
-        _jit.launch(_products_kernel, *unsigned)
+        _kernel()(*unsigned)
     return out
 
 
@@ -102,13 +102,21 @@ def load_kernel() -> None:
     products(*torch.zeros(2, 1, 1, dtype=torch.int64))
 
 
-@_jit.kernel
-def _products_kernel(queries: NDArray[Any], rows: NDArray[Any], out: NDArray[Any]) -> None:
-    count, length = rows.shape
-    for tile in numba.prange((count + 7) // 8):  # eight rows stay in cache for all the queries
-        for q in range(len(queries)):
-            for n in range(8 * tile, min(8 * tile + 8, count)):
-                total = out.dtype.type(0)
-                for i in range(length):
-                    total = out.dtype.type(total + queries[q, i] * rows[n, i])
-                out[q, n] = total
+@cache
+def _kernel() -> Callable[..., None]:
+    from numba import prange  # here, since a client of decisions need not wait for it
+
+    from bioveil import _jit
+
+    @_jit.kernel
+    def multiply(queries: NDArray[Any], rows: NDArray[Any], out: NDArray[Any]) -> None:
+        count, length = rows.shape
+        for tile in prange((count + 7) // 8):  # eight rows stay in cache for all the queries
+            for q in range(len(queries)):
+                for n in range(8 * tile, min(8 * tile + 8, count)):
+                    total = out.dtype.type(0)
+                    for i in range(length):
+                        total = out.dtype.type(total + queries[q, i] * rows[n, i])
+                    out[q, n] = total
+
+    return partial(_jit.launch, multiply)

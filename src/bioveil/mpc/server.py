@@ -194,6 +194,8 @@ class _Session:
         if ledger and count and not ahead:  # first, so that a client gains nothing by hanging up
             ledger.charge(self._client.name, count)
         gallery = self._send_changes()
+        if not count:
+            self._dealer.send(Request(Kind.WAIT))  # or the dealer would time out meanwhile
         sizes = self._matcher.batch_sizes(gallery, count)
         if ahead:
             self._matcher.prepare(gallery, sizes[0])
