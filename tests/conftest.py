@@ -13,9 +13,9 @@ from wandb_server import StandIn
 from bioveil import _jit
 from bioveil.cli import main
 from bioveil.datamodules.formats import index_cache
-from bioveil.experiments.jobs import job
 from bioveil.nn import IResNet
 from bioveil.nn.palm.predictor import Predictor
+from bioveil.runs import jobs
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 # Seeded, so that a failure repeats.
@@ -104,7 +104,7 @@ def commands(monkeypatch):
     listed, real = [], subprocess.run
 
     def run(command, **options):
-        if tuple(command[:3]) != job.BIOVEIL:
+        if tuple(command[:3]) != jobs.BIOVEIL:
             return real(command, **options)
         listed.append(command[3:])
         return main(command[3:])

@@ -15,7 +15,7 @@ from ijb import write_ijb
 
 from bioveil.cli.main import _parser, main
 from bioveil.datamodules.face.drawing import draw_face
-from bioveil.experiments import configs as packaged
+from bioveil.runs import options as packaged
 
 CHECKOUT = Path(__file__).parents[1]
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]

@@ -9,9 +9,8 @@ from scipy import integrate, stats
 
 from bioveil.attacks.templates import Prior, with_keys, with_known_pairs, without_keys
 from bioveil.audit import templates
-from bioveil.deployment.keys import protect
 from bioveil.metrics.leakage import linkability, match_rates, match_scores
-from bioveil.protection import PolyProtect, SignProjection
+from bioveil.protection import PolyProtect, SignProjection, protect
 from bioveil.results.records import Outputs
 
 

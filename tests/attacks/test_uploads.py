@@ -10,9 +10,9 @@ from bioveil.attacks.epsilon import epsilons, nominal_budget, ranges
 from bioveil.attacks.least_squares import CoefficientSolver
 from bioveil.attacks.white_box import PartialWhiteBox, WhiteBox
 from bioveil.audit.judge import black_box, learn
-from bioveil.datamodules.face.synthetic import draw_face
 from bioveil.datamodules.formats.image_set import square_pixels
 from bioveil.datamodules.formats.images import read_image
+from bioveil.drawing import draw_face
 from bioveil.lightning_modules import Inversion
 from bioveil.metrics.leakage import fidelity
 from bioveil.nn import LaplaceNoise

@@ -181,7 +181,7 @@ def test_fitted_limits_reach_the_exported_client():
         "noise.limits"
     ]
     assert (limits[0] < limits[1]).all()
-    assert torch.equal(ClientHalf.load("halves/client.pt").noise.limits, limits)
+    assert torch.equal(ClientHalf.load("halves/client.pt").model.noise.limits, limits)
 
 
 @pytest.mark.slow

@@ -19,7 +19,7 @@ from bioveil.audit.options import AuditOptions
 from bioveil.datamodules.face.drawing import draw_face
 from bioveil.errors import BioveilError
 from bioveil.metrics.leakage import ranked_first
-from bioveil.nn.perceptual import FeatureDistance
+from bioveil.nn.pretrained import FeatureDistance
 from bioveil.recognizers import Recognizer, load_recognizer
 from bioveil.results.records import Outputs
 from bioveil.runs.identity import short_hash

@@ -1,4 +1,7 @@
-"""What release 0.2.0 stored opens whole. record.py says how it was made."""
+"""What release 0.2.0 stored opens whole. record.py says how it was made.
+
+The tests of real sites resume its coordinators and sites.
+"""
 
 import csv
 import json
@@ -8,9 +11,8 @@ from pathlib import Path
 import onnxruntime
 import pytest
 import torch
-from launcher import Launcher
 from released import assert_same_embeddings, checkpoints, rates, table_lines, unpack
-from released_commands import RUNS, SITE, TABLE
+from released_commands import RUNS, TABLE
 
 from bioveil import api
 from bioveil.cli import main
@@ -133,29 +135,6 @@ def test_prepared_crops_and_records_are_kept():
     assert main(["prepare", "faces", "photos", "crops"]) == 0
     assert {path: path.read_bytes() for path in Path("crops").rglob("*.png")} == before
     assert list(index_faces(Path("records")).names) == ["Ash", "Birch"]
-
-
-@pytest.mark.slow
-def test_a_stopped_coordinator_and_its_site_resume_and_finish(tmp_path_factory):
-    launcher = Launcher(tmp_path_factory.mktemp("logs"))
-    serve = "serve", "--listen=127.0.0.1:17470", "--sites", "north", "--out=stopped/coordinator"
-    join = (
-        "join",
-        "north",
-        "--coordinator=127.0.0.1:17470",
-        "--out=stopped/north",
-        "--consent=undefended",
-    )
-    parties = [launcher.start("federation", *command, *SITE) for command in (serve, join)]
-    try:
-        assert [party.wait() for party in parties] == [0, 0], [party.output for party in parties]
-    finally:
-        for party in parties:
-            party.stop()
-        launcher.close()
-    assert "Round 1 of 2 has ended" not in parties[0].output
-    assert "Round 2 of 2 has ended" in parties[0].output
-    assert json.loads(Path("stopped/north/run.json").read_text())["finished"]
 
 
 def test_a_finished_site_keeps_its_rates_and_its_epsilon(stored, capsys):

@@ -16,6 +16,7 @@ from bioveil.audit.options import AuditOptions
 from bioveil.callbacks.lifecycle.speed import keep_freed_memory
 from bioveil.components import class_path
 from bioveil.errors import BioveilError
+from bioveil.lightning_modules import FaceRecognizer, Federation
 from bioveil.recognizers import Recognizer, load_recognizer
 from bioveil.reports.run_report import write_report
 from bioveil.results import environment
@@ -32,6 +33,7 @@ _PROTECTION = {"encoder", "channel_order", "noise", "budget_mean", "sensitivity"
 _PROTECTION |= {"protection", "protection_lr"}
 _PROTECTION |= {"privacy", "epsilon", "delta", "privacy_clip", "secure_aggregation"}
 _PARTS = {"face": faces.parts, "palm": palms.parts}
+_UNPROTECTED_MODELS = {"face": FaceRecognizer, "palm": Federation}
 
 
 def run(path: Path, data: str | None, options: AuditOptions) -> Path:
@@ -111,7 +113,7 @@ def _spec(source: Run, data: str | None, options: AuditOptions) -> RunSpec:
 
 def judge_job(spec: RunSpec, source: Run) -> Job:
     """The unprotected row on the same data, under another seed if the run is that row."""
-    stock = spec.task.model
+    stock = _UNPROTECTED_MODELS[spec.kind]
     taken = inspect.signature(stock).parameters.keys() - _PROTECTION
     kept = {name: value for name, value in spec.model_options.items() if name in taken}
     config = {

@@ -24,7 +24,7 @@ from bioveil.datamodules.formats.image_set import pixel_seed
 from bioveil.errors import BioveilError
 from bioveil.metrics import Estimate
 from bioveil.metrics.protocols import EvaluationSet, evenly, flagged, gallery_and_queries
-from bioveil.nn.perceptual import FeatureDistance
+from bioveil.nn.pretrained import FeatureDistance
 from bioveil.recognizers import load_recognizer
 from bioveil.results.records import Outputs
 

@@ -23,9 +23,9 @@ from bioveil.datamodules.formats.image_set import pixel_seed
 from bioveil.errors import BioveilError
 from bioveil.foreign.network import ForeignNetwork
 from bioveil.metrics import Estimate, leakage
-from bioveil.nn.perceptual import FeatureDistance
+from bioveil.nn.pretrained import FeatureDistance
 from bioveil.recognizers import Recognizer, load_recognizer
-from bioveil.recognizers.loader import Foreign
+from bioveil.recognizers.base import Foreign
 from bioveil.recognizers.trained import TrainedFaces
 from bioveil.results import environment
 from bioveil.results.records import Outputs

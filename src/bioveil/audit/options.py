@@ -7,7 +7,7 @@ from typing import Any, Self
 from bioveil.attacks import Attack
 from bioveil.components import instantiate
 from bioveil.errors import BioveilError, require_at_least
-from bioveil.recognizers.loader import source_of
+from bioveil.recognizers.base import source_of
 from bioveil.runs import evidence
 from bioveil.runs.identity import short_hash
 from bioveil.runs.options import Options

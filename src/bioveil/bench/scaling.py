@@ -25,9 +25,9 @@ from bioveil.bench.timers import (
     seconds,
 )
 from bioveil.callbacks import Identification, Verification
-from bioveil.datamodules.face.layouts import index_faces
-from bioveil.datamodules.face.overlap import find_overlap
 from bioveil.datamodules.formats import index_cache
+from bioveil.datamodules.identities import find_overlap
+from bioveil.datamodules.layouts import index_faces
 from bioveil.metrics import EvaluationSet
 from bioveil.metrics.protocols import FOLDS, Pairs
 from bioveil.mpc import LocalSession

@@ -14,11 +14,11 @@ from bioveil.bench.timers import Lines, added_megabytes, held_to, medians, peak_
 from bioveil.callbacks import Outputs, Verification
 from bioveil.callbacks.lifecycle.speed import keep_freed_memory
 from bioveil.datamodules import FaceDataModule
-from bioveil.datamodules.face.ijb import LISTS
+from bioveil.datamodules.layouts import LISTS
 from bioveil.metrics import EvaluationSet
 from bioveil.metrics.search import cosine_search, identification_rates
 from bioveil.protection import PolyProtect
-from bioveil.protection.scenarios import ProtectedGallery
+from bioveil.protection.base import ProtectedGallery
 from bioveil.results.embeddings import find_embeddings, write_embeddings
 
 _LIMITS = {"bare product and top-k": None, "original": 1.25, "own-key": None, "stolen-key": None}

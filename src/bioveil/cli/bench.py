@@ -1,13 +1,13 @@
 """`bioveil bench`."""
 
 import argparse
+import logging
 import multiprocessing
 import pkgutil
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from bioveil.cli.console import quieten_lightning
 from bioveil.errors import BioveilError
 
 BENCH_FORMAT = 1
@@ -68,7 +68,7 @@ def _run(options: argparse.Namespace) -> None:
 def _measure(name: str, device: str) -> Any:
     import torch
 
-    quieten_lightning()
+    logging.disable(logging.INFO)  # Lightning's hardware roll call
     torch.manual_seed(0)
     return pkgutil.resolve_name(f"bioveil.bench.{_BENCHMARKS[name]}:{name}")(torch.device(device))
 
