@@ -42,8 +42,9 @@ class Tail(NamedTuple):
 
     def exceeded_by(self, fmr: float) -> float:
         """A score that at most the share `fmr` of strangers' comparisons should exceed."""
-        # The fit is an estimate, so it aims at half the rate.
-        score = self.start + self.scale * math.log(2 * self.share / fmr)
+        # Far out, relatives and look-alikes make real scores decay more slowly than the fit. So it
+        # aims below the rate: by a factor of 2 from 20 people's pairs, and of 7 from 4,000's.
+        score = self.start + self.scale * math.log(self.pairs**0.125 * self.share / fmr)
         return math.tanh(score) if self.bounded else score
 
 

@@ -31,7 +31,7 @@ def share_named(threshold, people):
     return 1 - stats.beta.cdf((1 + threshold) / 2, *[(LENGTH - 1) / 2] * 2) ** people
 
 
-@pytest.mark.parametrize(("people", "least"), [(20, 0), (300, 1e-4), (4000, 1e-3)])
+@pytest.mark.parametrize(("people", "least"), [(20, 0), (300, 5e-5), (4000, 2e-4)])
 def test_a_search_of_any_size_names_at_most_one_stranger_in_a_hundred(people, least):
     templates = unrelated(people)
     assert least < share_named(calibration.search_threshold(templates), people) < 0.01
@@ -40,7 +40,7 @@ def test_a_search_of_any_size_names_at_most_one_stranger_in_a_hundred(people, le
 
 def test_a_gallery_too_large_for_all_its_pairs_is_sampled(monkeypatch):
     monkeypatch.setattr(calibration, "_MOST_SCORES", 1 << 20)
-    assert 1e-3 < share_named(calibration.search_threshold(unrelated(4000)), 4000) < 0.01
+    assert 2e-4 < share_named(calibration.search_threshold(unrelated(4000)), 4000) < 0.01
 
 
 def test_people_enrolled_under_two_names_do_not_lock_everyone_out():
