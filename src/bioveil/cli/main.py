@@ -17,7 +17,6 @@ from bioveil.cli import (
     federation,
     gallery,
     party,
-    readiness,
     results,
 )
 from bioveil.errors import BioveilError
@@ -105,7 +104,6 @@ def _parser() -> argparse.ArgumentParser:
     batch.add_reproduce(commands.add_parser("reproduce", help=purpose, allow_abbrev=False))
     purpose = "run a W&B sweep file without an account, and rank its trials"
     batch.add_sweep(commands.add_parser("sweep", help=purpose, allow_abbrev=False))
-    readiness.add_commands(commands)
     results.add_commands(commands)
     audit.add_command(commands)
     data.add_commands(commands)

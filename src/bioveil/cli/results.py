@@ -1,15 +1,22 @@
-"""The commands on what is trained already: evaluate, compare, runs and report."""
+"""The commands around runs: evaluate, compare, runs, report, doctor and estimate."""
 
 import argparse
+import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from bioveil import benchmarks
 from bioveil.cli.cluster import names
 from bioveil.errors import BioveilError
-from bioveil.runs.options import run_overrides
+from bioveil.runs.options import PACKAGED, Options, config_path, read_yaml, run_overrides
+
+_HOLDS = "the folder that holds data sets by name (default: $BIOVEIL_DATA)"
+_OF_A_TABLE = {"scale": str, "teacher": str, "rows": names, "sets": names, "seeds": int}
 
 
 def add_commands(commands: Any) -> None:
+    _add_readiness(commands)
     purpose = "score a run, a checkpoint or someone else's model on benchmarks"
     evaluate = commands.add_parser(
         "evaluate", help=purpose, description=purpose, allow_abbrev=False
@@ -103,3 +110,94 @@ def _compare(options: argparse.Namespace) -> None:
     from bioveil import api
 
     api.compare(*options.runs, table=options.table, out=options.out, show=print)
+
+
+def _add_readiness(commands: Any) -> None:
+    doctor = commands.add_parser("doctor", help="check this machine's GPUs, SLURM, weights, data")
+    doctor.set_defaults(action=_doctor)
+    doctor.add_argument("--data", "--data.root", metavar="DIR", help=_HOLDS)
+    doctor.add_argument("--fetch", action="store_true", help="download the ImageNet weights")
+
+    purpose = "say how many hours and how much memory runs will take here"
+    estimate = commands.add_parser("estimate", help=purpose, allow_abbrev=False)
+    estimate.epilog = "The --model, --data and --trainer options of `fit` go to every run."
+    estimate.set_defaults(action=_estimate, passes_on=True)
+    estimate.usage = "bioveil estimate TABLE | CONFIG [CONFIG ...] [--OPTION VALUE ...]"
+    estimate.add_argument("-c", "--config", action="append", default=[], help="as for fit")
+    estimate.add_argument("--data", "--data.root", metavar="DIR", help=_HOLDS)
+    estimate.add_argument("--out", type=Path, metavar="DIR", help="where finished runs are found")
+    estimate.add_argument("--json", type=Path, metavar="FILE", help="also write the result here")
+    table = estimate.add_argument_group("for a table, as in `bioveil reproduce`")
+    for name, kind in _OF_A_TABLE.items():
+        table.add_argument(f"--{name}", type=kind)
+
+
+def _doctor(options: argparse.Namespace) -> None:
+    from bioveil.datamodules.formats.paths import data_root
+
+    for topic, text in _findings(data_root(options.data), options.fetch):
+        print(f"{topic:10} {text}", flush=True)
+
+
+def _findings(root: Path, fetch: bool) -> Iterator[tuple[str, str]]:
+    """What this machine offers a job, by topic. `fetch` downloads the paper scale's weights."""
+    import torch
+
+    from bioveil.nn.pretrained import cached_file, imagenet_weights
+    from bioveil.results import environment
+
+    hardware = environment.hardware()
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else hardware["cores"]
+    yield "CPU", f"{hardware['cpu']}, {cores} cores, {hardware['threads']} threads for torch"
+    yield "torch", f"{torch.__version__}, for CUDA {torch.version.cuda or 'none'}"
+    yield "driver", environment.driver() or "none"
+    for index, name in enumerate(hardware["gpus"]):
+        yield f"GPU {index}", f"{name}, {environment.try_gpu(index)}"
+    if not hardware["gpus"]:
+        yield "GPU", f"none. {environment.why_no_gpu()}"
+    version = environment.output_of("sbatch", "--version")
+    yield "SLURM", version or "none: sbatch is missing here, or does not answer"
+    form = "--format=%P: %D nodes, %c cores each, GPUs %G, time limit %l"
+    partitions = version and environment.output_of("sinfo", "--noheader", form)
+    for line in (partitions or "").splitlines():
+        yield "partition", line
+    for scale in "palm/paper", "edges/paper":
+        name = read_yaml(config_path(scale))["model"]["init_args"]["weights"]
+        if fetch and name:
+            imagenet_weights(name)
+        if name:
+            yield "weights", f"{name}: {cached_file(name) or 'to fetch, by --fetch or --slurm'}"
+    present = [name for name in benchmarks.DATA_SETS if benchmarks.locate(root, name)]
+    yield "data", str(root.absolute())
+    yield "found", ", ".join(present) or "none"
+    yield "not found", ", ".join(n for n in benchmarks.DATA_SETS if n not in present) or "none"
+
+
+def _estimate(options: argparse.Namespace) -> None:
+    # Not argparse's positionals, which would take the value of an option that is passed on.
+    words = options.rest
+    count = next((n for n, word in enumerate(words) if word.startswith("-")), len(words))
+    named, added = [*words[:count], *options.config], run_overrides(words[count:])
+    given = {name: getattr(options, name) for name in _OF_A_TABLE}
+    given = {name: value for name, value in given.items() if value is not None}
+    tables = {"all", "privacy-frontier", *(path.stem for path in PACKAGED.glob("tables/*.yaml"))}
+    is_table = len(named) == 1 and named[0].lower() in tables
+    if not is_table and (given or not named):
+        raise BioveilError(
+            "Name a table, as in `estimate hfcf-table1 --scale paper`, or only configs, as in "
+            "`estimate face/paper face/dctdp-ff`."
+        )
+    for name in [] if is_table else named:
+        config_path(name)
+
+    from bioveil import api
+    from bioveil.bench.estimate import Estimating
+    from bioveil.runs.planner import Planner
+
+    launch, out = Estimating(dry_run=True, file=options.json), options.out or Path("runs")
+    if is_table:
+        given |= {"data": options.data, "out": out, "options": added.values}
+        api.reproduce(named[0], **given, launch=launch, show=print)
+        return
+    asked = Options.of(*named) | ({"data.root": options.data} if options.data else {}) | added
+    print(launch.hand_over("", [Planner(out).training(" ".join(named), asked)], out))

@@ -25,11 +25,9 @@ from bioveil.errors import BioveilError
 from bioveil.results.environment import accelerator, tasks
 from bioveil.runs import evidence
 from bioveil.runs.identity import as_list
-from bioveil.runs.parsing import blaming_the_options, ignore_expected_warnings
+from bioveil.runs.parsing import blaming_the_options
 from bioveil.runs.run import Run
 from bioveil.runs.spec import RunSpec
-
-__all__ = ["Built", "build", "ignore_expected_warnings"]
 
 _ON_ONE_CPU = {"accelerator": "cpu", "devices": 1, "num_nodes": 1, "strategy": "auto"}
 _SCRIPT = """Put these lines in the script, with your own numbers, or submit with --slurm:

@@ -2,6 +2,7 @@
 
 import glob
 import itertools
+import stat
 import sys
 import uuid
 from collections.abc import Iterator
@@ -116,7 +117,8 @@ class Run:
 
     def benchmarks(self) -> dict[str, str]:
         """Each that a `fit` has named here. config.yaml keeps only those of the latest."""
-        return dict(self.read_record().get("benchmarks", {})) | _benchmarks(self.read_config())
+        latest = self.read_config()["data"].get("init_args", {}).get("benchmarks") or {}
+        return dict(self.read_record().get("benchmarks", {}) | latest)
 
     def checkpoint(self) -> Path | None:
         """The best on the validation identities, or the last if none was validated."""
@@ -175,13 +177,12 @@ class Run:
         try:
             for name in expected:
                 self.estimates(name)
-            saved = (
-                files.read_checkpoint(checkpoint, "--ckpt_path", mmap=True) if checkpoint else {}
-            )
+            steps = {scored[name]["checkpoint"]["step"] for name in expected}
+            if checkpoint:
+                steps.add(files.read_checkpoint(checkpoint, "", mmap=True)["global_step"])
         except (BioveilError, FileNotFoundError):  # cut short or damaged, as repeating it will say
             return False
-        steps = {scored[name]["checkpoint"]["step"] for name in expected}
-        return not saved or steps <= {saved["global_step"]}
+        return len(steps) <= 1
 
     def has_entries(self, expected: Sets) -> bool:
         return matches(self.sets(), expected)
@@ -264,8 +265,8 @@ class Run:
                 pass
 
     def _lock(self) -> filelock.BaseFileLock:
-        mode = 0o600 | (self.path.stat().st_mode & 0o020) * 3  # for a group that may write here
-        return filelock.FileLock(self.path / ".lock", mode=mode)
+        shared = self.path.stat().st_mode & stat.S_IWGRP
+        return filelock.FileLock(self.path / ".lock", mode=0o660 if shared else 0o600)
 
     def begin(
         self,
@@ -324,7 +325,3 @@ class Run:
         record = self.read_record()
         [record, *record["later_launches"]][-1]["speed"] = speed
         files.write_json(self.path / "run.json", record)
-
-
-def _benchmarks(config: identity.Config) -> dict[str, str]:
-    return dict(config["data"].get("init_args", {}).get("benchmarks") or {})

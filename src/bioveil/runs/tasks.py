@@ -140,7 +140,7 @@ class FaceTask(Task):
             if groups.threshold == "val" and not (self.trains or data.train):
                 raise BioveilError("--groups.threshold val needs other people: give --calibrate.")
         elif getattr(data, "groups", None):
-            raise BioveilError("--data.groups gives no rates without --groups.threshold. Add it.")
+            rank_zero_warn("--data.groups gives no rates without --groups.threshold.")
 
     def stages(self, spec: "RunSpec", data: Any) -> list[str]:
         stages = super().stages(spec, data)
@@ -277,9 +277,8 @@ class UntrainedTask(PalmTask):
     trains = False
 
     def method(self, config: Config) -> str:
-        return str(
-            instantiate("source", every_model_option(config)["source"], Recognizer).name.lower()
-        )
+        source = every_model_option(config)["source"]
+        return str(instantiate("source", source, Recognizer).name.lower())
 
 
 class EdgeTask(Task):

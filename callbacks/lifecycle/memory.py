@@ -1,2 +1,0 @@
-# FORWARD
-from bioveil.callbacks.lifecycle.speed import TrimMemory, keep_freed_memory  # noqa

@@ -1,2 +1,0 @@
-# FORWARD
-from bioveil.callbacks.lifecycle.checkpoints import PREEMPTED, Preemption, preemptible  # noqa

@@ -1,2 +1,0 @@
-# FORWARD
-from bioveil.callbacks.lifecycle.speed import Progress as progress_for, Speed, Waiting  # noqa

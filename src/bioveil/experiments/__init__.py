@@ -1,1 +1,0 @@
-"""Runs, their folders and reports, and the benchmarks."""

@@ -1,2 +1,0 @@
-# FORWARD
-from bioveil.runs.options import Options, Values  # noqa

@@ -1,2 +1,0 @@
-# FORWARD
-from bioveil.tables.definition import Definition  # noqa
