@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
@@ -9,10 +10,10 @@ from torch import Tensor, nn
 
 from bioveil.components import Component
 from bioveil.errors import BioveilError
-from bioveil.federated import AdaptPFL, Batch
+from bioveil.federated import AdaptPFL, Batch, Networks
 from bioveil.federated.algorithms.adaptpfl import Alone, adapt_balance
 from bioveil.lightning_modules import checkpoints
-from bioveil.lightning_modules.palm import PalmModel, palm_networks
+from bioveil.lightning_modules.palm import PalmModel
 from bioveil.nn.palm.decoupled import DecoupledNetwork, mix_probabilities
 
 
@@ -62,7 +63,7 @@ class DecoupledPalmprint(DecoupledNetwork, PalmModel):
         self._image_size: int | None = None  # of a user's own batches
         self._has_weights = False  # whether they are pretrained or trained
         if classes is not None:
-            self._build(self.hparams, classes, pretrained=False)
+            self.initialise(classes, pretrained=False)
 
     @classmethod
     def algorithm_of(cls, options: Mapping[str, Any]) -> Alone:
@@ -79,7 +80,6 @@ class DecoupledPalmprint(DecoupledNetwork, PalmModel):
         """A client's model, from the networks that a federation with those options has built."""
         taken = inspect.signature(cls).parameters
         given = {name: value for name, value in options.items() if name in taken}
-        given["edges"] = given["edges"] and str(given["edges"])
         given["without"] = "iim" if identity is None else "cim" if context is None else None
         model = cls(**given | {"classes": None})
         model.hparams["classes"], model._has_weights = options["classes"], True
@@ -94,6 +94,10 @@ class DecoupledPalmprint(DecoupledNetwork, PalmModel):
         options = self.algorithm.balance_epochs, self.algorithm.balance_lr
         return adapt_balance(self, held_out, mix_probabilities, *options)
 
+    def initialise(self, classes: int, edges: Path | None = None, pretrained: bool = True) -> None:
+        super().initialise(classes, edges, pretrained)
+        self._has_weights = pretrained
+
     def network_of(self, saved: dict[str, Any], client: str) -> nn.Module:
         return self.eval()
 
@@ -107,7 +111,7 @@ class DecoupledPalmprint(DecoupledNetwork, PalmModel):
         if self.trainer.world_size > 1:
             raise BioveilError("DecoupledPalmprint takes a PalmDataModule on one device only.")
         if not self._has_weights:
-            self._build(self.hparams, self._data.num_classes, pretrained=False)
+            self.initialise(self._data.num_classes, pretrained=False)
         elif self._coordinator is None:
             self._coordinate(self)
 
@@ -167,15 +171,15 @@ class DecoupledPalmprint(DecoupledNetwork, PalmModel):
         correct = self(images).logits.argmax(1) == labels
         self.log(f"{stage}/accuracy", 100 * correct.float().mean(), sync_dist=True)
 
-    def _build(self, options: Any, classes: int, pretrained: bool) -> None:
+    def _build(self, networks: Networks, classes: int) -> None:
         if self.hparams["classes"] not in (None, classes):
             raise BioveilError(
                 f"--model.classes is {self.hparams['classes']}, for {classes} palms."
             )
-        built: Any = self.algorithm.network(palm_networks(options, classes, pretrained))
+        built: Any = self.algorithm.network(networks)
         if hasattr(self, "edges"):  # an optimiser may hold its parameters already
             self.load_state_dict(built.state_dict())
         else:
             self.assemble(built.edges, built.identity, built.context)
-        self.hparams["classes"], self._has_weights = classes, pretrained
+        self.hparams["classes"] = classes
         self._coordinate(self)

@@ -11,14 +11,12 @@ from torch import nn
 
 from bioveil.components import Component, describe, instantiate
 from bioveil.errors import BioveilError
-from bioveil.federated import AdaptPFL, Algorithm, privacy
+from bioveil.federated import AdaptPFL, Algorithm, Networks, privacy
 from bioveil.federated.transports import Transport
 from bioveil.files import read_checkpoint
 from bioveil.lightning_modules import checkpoints
 from bioveil.lightning_modules.decoupled import DecoupledPalmprint
-from bioveil.lightning_modules.palm import ClientOutputs as ClientOutputs  # FORWARD
-from bioveil.lightning_modules.palm import PalmModel, palm_networks
-from bioveil.lightning_modules.palm import embedding_fingerprint as embedding_fingerprint  # FORWARD
+from bioveil.lightning_modules.palm import PalmModel
 
 _DEFENCES = "privacy", "epsilon", "delta", "privacy_clip", "secure_aggregation"
 
@@ -134,14 +132,12 @@ class Federation(PalmModel):
     def on_fit_start(self) -> None:
         if getattr(self._data, "site", None) and type(self.transport) is Transport:
             raise BioveilError("--data.site trains only under `bioveil federation join`.")
-        if self.settings.privacy == "image" and self._batch_size not in (
-            None,
-            self._data.batch_size,
-        ):
+        resized = self._batch_size not in (None, self._data.batch_size)
+        if resized and self.settings.privacy == "image":
             raise BioveilError(
                 f"The checkpoint's ε is counted for --data.batch_size {self._batch_size}. Keep it."
             )
-        self._batch_size = getattr(self._data, "batch_size", None)
+        self._batch_size = self._data.batch_size
         if self._coordinator is None:
             self.initialise(self._data.num_classes)
 
@@ -179,12 +175,9 @@ class Federation(PalmModel):
         counts = [sum(key.endswith("/loss") for key in record) for record in self.history]
         return privacy.defences(settings, min(counts, default=0))
 
-    def _build(self, options: Any, classes: int, pretrained: bool) -> None:
-        networks = palm_networks(options, classes, pretrained)
-        loss = {
-            name: getattr(self.algorithm, name, getattr(AdaptPFL, name)) for name in ("beta", "rho")
-        }
-        model = partial(DecoupledPalmprint.of_parts, {**options, **loss, "classes": classes})
+    def _build(self, networks: Networks, classes: int) -> None:
+        options = {**self.hparams, **describe(self.algorithm)["init_args"], "classes": classes}
+        model = partial(DecoupledPalmprint.of_parts, options)
         with torch.random.fork_rng([]):
             torch.manual_seed(self._seed)  # every rank builds the same network
             self._coordinate(self.algorithm.network(networks._replace(decoupled=model)))

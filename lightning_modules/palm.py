@@ -28,7 +28,7 @@ from bioveil.nn.heads import MarginHead
 from bioveil.nn.palm.decoupled import HED
 from bioveil.nn.palm.predictor import ContrastiveArcFace, Predictor, Softmax, in_head
 from bioveil.tensors import exact, fingerprint
-from bioveil.uploads.hfcf import build_encoder
+from bioveil.uploads.methods import build_encoder
 
 # For one client's model: by part, then for each client's images, its labels and its features.
 ClientOutputs = dict[str, dict[int, dict[str, Tensor]]]
@@ -148,15 +148,21 @@ class PalmModel(checkpoints.OwnClass):
         return cosines(probes, references)
 
     @property
+    def encoder(self) -> nn.Module | None:
+        """The DCT and LBP of --model.encoder. Each predictor applies them to its own input."""
+        parts = self.coordinator.network.modules()
+        return next((part.encoder for part in parts if isinstance(part, Predictor)), None)
+
+    @property
     def coordinator(self) -> Coordinator:
         if self._coordinator is None:
             raise BioveilError("The model is untrained. Fit it, or give it a checkpoint.")
         return self._coordinator
 
-    def initialise(self, classes: int, edges: Path | None = None) -> None:
+    def initialise(self, classes: int, edges: Path | None = None, pretrained: bool = True) -> None:
         """Build the clients' first network. `edges` stands in for the option of that name."""
         options = dict(self.hparams) | ({"edges": edges} if edges else {})
-        self._build(options, classes, pretrained=True)
+        self._build(palm_networks(options, classes, pretrained), classes)
 
     def network_of(self, saved: dict[str, Any], client: str) -> nn.Module:
         """One client's network in evaluation mode, from the checkpoint that this has loaded."""
@@ -206,7 +212,7 @@ class PalmModel(checkpoints.OwnClass):
         self._revision = checkpoint.get("palm_revision", 0)
         if "federation" in checkpoint:
             self._trained_on = checkpoint["palm_data"]
-            self._build(self.hparams, len(self._trained_on["palms"]), pretrained=False)
+            self.initialise(len(self._trained_on["palms"]), pretrained=False)
             self.coordinator.load_state_dict(checkpoint["federation"])
 
     @property
@@ -217,7 +223,7 @@ class PalmModel(checkpoints.OwnClass):
     def _seed(self) -> int:
         return int(os.environ.get("PL_GLOBAL_SEED", 0))
 
-    def _build(self, options: Any, classes: int, pretrained: bool) -> None:
+    def _build(self, networks: Networks, classes: int) -> None:
         raise NotImplementedError
 
     def _coordinate(self, network: Any) -> None:
@@ -241,6 +247,7 @@ class PalmModel(checkpoints.OwnClass):
     def _attached(self) -> Iterator[Coordinator]:
         """Clients learn during a validation too, and choose their own precision."""
         self._check_data()
+        self._data.pipeline.of(self)
         threads = torch.get_num_threads()
         torch.set_num_threads(self.hparams["threads"] or threads)
         try:
@@ -278,11 +285,9 @@ class PalmModel(checkpoints.OwnClass):
         def embed_all(index: int, client: Client) -> ClientOutputs:
             outputs: ClientOutputs = {part: {} for part in local + everyones}
             # Unseen palms need no head, so clients with one body share the work.
-            model = (
-                names[index] if data.protocol.classifies else embedding_fingerprint(client.network)
-            )
+            body = not data.protocol.classifies and embedding_fingerprint(client.network)
             for part, source in self._sets(index, local, everyones):
-                key = model, *data.files(part, source)
+                key = body or names[index], *data.files(part, source)
                 if key not in known:
                     known[key] = embed(index, client, part, source)
                 outputs[part][source] = known[key]

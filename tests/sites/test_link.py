@@ -3,6 +3,7 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -93,6 +94,8 @@ def test_an_upload_after_the_deadline_is_not_taken_for_delivered(link, capsys):
 def test_a_sites_clock_is_tolerated_or_named(link, monkeypatch, ahead, refusal):
     clock = SimpleNamespace(**vars(time) | {"time": lambda: time.time() + ahead})
     monkeypatch.setattr(supernode, "time", clock)
+    signer = "flwr.supernode.node_auth_http_interceptor.now"
+    monkeypatch.setattr(signer, lambda: datetime.fromtimestamp(clock.time(), UTC))
     model, seconds = {"model": {"w": torch.ones(2)}}, 0 if refusal else 60
     with asking(link, str(link.port), model, seconds) as (node, answers):
         if refusal:

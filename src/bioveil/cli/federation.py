@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from bioveil import files
-from bioveil._addresses import LOOPBACK
+from bioveil._links import LOOPBACK
 from bioveil.errors import BioveilError
 from bioveil.runs.options import Options
 

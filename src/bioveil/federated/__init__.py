@@ -3,11 +3,16 @@
 from bioveil.federated.algorithm import Algorithm, Networks, Upload
 from bioveil.federated.algorithms.adaptpfl import AdaptPFL, FedALA
 from bioveil.federated.algorithms.contrastive import FedProc, Moon
-from bioveil.federated.algorithms.corrections import FedProx, Scaffold
-from bioveil.federated.algorithms.fedapen import FedAPEN
-from bioveil.federated.algorithms.fedavg import Centralised, FedAvg, FedPer, FedRep, Local
-from bioveil.federated.algorithms.fedfed import FedFed
-from bioveil.federated.algorithms.fedml import FedML
+from bioveil.federated.algorithms.distillation import FedAPEN, FedFed, FedML
+from bioveil.federated.algorithms.fedavg import (
+    Centralised,
+    FedAvg,
+    FedPer,
+    FedProx,
+    FedRep,
+    Local,
+    Scaffold,
+)
 from bioveil.federated.client import Batch, Client, Message
 
 __all__ = [

@@ -24,7 +24,7 @@ from bioveil.reports.documents import Document
 from bioveil.runs.identity import short_hash
 from bioveil.runs.options import Options
 from bioveil.runs.run import Run
-from bioveil.runs.spec import RunSpec, resolve
+from bioveil.runs.spec import resolve
 from bioveil.sites import credentials, wire
 from bioveil.sites.superlink import SuperLink
 from bioveil.sites.wire import Letter
@@ -32,7 +32,8 @@ from bioveil.upgrade import upgrade
 
 T = TypeVar("T")
 STATE_FORMAT, STATE_FILE = 2, "federation.pt"
-_RELEASED_VERSION = {"bioveil's version": "0.2.0, wire format 1"}  # a term in format 1
+# Format 1 stored this among the terms, and folders are still named as if it were there.
+_RELEASED_VERSION = {"bioveil's version": "0.2.0, wire format 1"}
 _SECURE_ATTEMPTS = 3
 
 
@@ -66,7 +67,8 @@ def serve(options: Options, service: Service) -> str:
     settings = Federation.settings_of(spec.model_options | {"rounds": terms["trainer.max_epochs"]})
     if settings.secure_aggregation and settings.drawn(len(names)) < 2:
         raise BioveilError("Secure aggregation needs two sites or more in each round.")
-    folder = Path(options.get("out") or _default_folder(spec, terms)).expanduser()
+    default = spec.runs / f"coordinator-{spec.name}-{short_hash(terms | _RELEASED_VERSION)}"
+    folder = Path(options.get("out") or default).expanduser()
     link = SuperLink(service.listen, keys, certificate, round(1e6 * service.limit), _say)
     with link, Run(folder).locked():
         state = _read_state(folder, terms)
@@ -74,13 +76,6 @@ def serve(options: Options, service: Service) -> str:
         _say(f"The coordinator listens on port {link.port}, for {', '.join(names)}.")
         _Rounds(algorithm, settings, service, names, link, state).hold(folder / STATE_FILE)
     return _write_report(folder, algorithm, settings, state)
-
-
-def _default_folder(spec: RunSpec, terms: dict[str, Any]) -> Path:
-    released = spec.runs / f"coordinator-{spec.name}-{short_hash(terms | _RELEASED_VERSION)}"
-    if released.exists():
-        return released
-    return spec.runs / f"coordinator-{spec.name}-{short_hash(terms)}"
 
 
 def _read_state(folder: Path, terms: dict[str, Any]) -> dict[str, Any]:
@@ -104,23 +99,18 @@ def _read_state(folder: Path, terms: dict[str, Any]) -> dict[str, Any]:
     return {"spent": {}} | state | {"format": STATE_FORMAT, "terms": terms}
 
 
+@dataclass
 class _Rounds:
-    def __init__(
-        self,
-        algorithm: Algorithm,
-        settings: Settings,
-        service: Service,
-        names: list[str],
-        link: SuperLink,
-        state: dict[str, Any],
-    ) -> None:
-        self._algorithm, self._settings = algorithm, settings
-        self._service, self._names, self._link, self._state = service, names, link, state
-        self._places = {name: place for place, name in enumerate(state["sites"])}
+    algorithm: Algorithm
+    settings: Settings
+    service: Service
+    names: list[str]
+    link: SuperLink
+    state: dict[str, Any]
 
     def hold(self, file: Path) -> None:
         """The state is saved before any site hears of it."""
-        state, names = self._state, self._names
+        state, names = self.state, self.names
 
         def save() -> None:
             with files.replacing(file) as temporary:
@@ -131,12 +121,12 @@ class _Rounds:
             save()
 
         save()
-        if self._done < self._settings.rounds:
+        if self._done < self.settings.rounds:
             self._await_sites()
         while state["server"] is None:
             self._start()
             save()
-        while self._done < self._settings.rounds:
+        while self._done < self.settings.rounds:
             self._round()
             save()
         waiting = [name for name in names if name not in state["reports"]]
@@ -147,8 +137,8 @@ class _Rounds:
     def _await_sites(self) -> None:
         """People start their sites hours apart, so no deadline runs until enough are here."""
         named: list[str] = []
-        while len(self._link.online()) < (self._service.least or len(self._names)):
-            absent = [name for name in self._names if name not in self._link.online()]
+        while len(self.link.online()) < (self.service.least or len(self.names)):
+            absent = [name for name in self.names if name not in self.link.online()]
             if absent and absent != named:
                 _say(f"Waiting for {', '.join(absent)} to connect.")
             named = absent
@@ -156,7 +146,7 @@ class _Rounds:
 
     @property
     def _done(self) -> int:
-        return len(self._state["history"])
+        return len(self.state["history"])
 
     def _start(self) -> None:
         """The first site builds the network, since only a site knows how many palms there are."""
@@ -165,17 +155,17 @@ class _Rounds:
             wire.check_finite(letter.message)
             return letter
 
-        _say(f"Asking {self._names[0]} for the untrained network.")
-        for letter in self._ask("start", self._names[:1], self._names[:1], 1, read).values():
+        _say(f"Asking {self.names[0]} for the untrained network.")
+        for letter in self._ask("start", self.names[:1], self.names[:1], 1, read).values():
             palms = letter.header.get("palms")
-            self._state |= {"server": letter.message, "first": wire.shapes(letter.message)}
-            self._state["palms"] = palms and wire.printable(palms)
+            self.state |= {"server": letter.message, "first": wire.shapes(letter.message)}
+            self.state["palms"] = palms and wire.printable(palms)
 
     def _round(self) -> None:
-        state, began, settings = self._state, time.monotonic(), self._settings
-        drawn = draw(settings, state["terms"]["seed_everything"], self._done, len(self._names))
-        chosen = [self._names[place] for place in drawn]
-        least = self._service.least or 0
+        state, began, settings = self.state, time.monotonic(), self.settings
+        drawn = draw(settings, state["terms"]["seed_everything"], self._done, len(self.names))
+        chosen = [self.names[place] for place in drawn]
+        least = self.service.least or 0
         if settings.secure_aggregation and least:
             least = max(least, privacy.FEWEST_SUMMED)
         least = min(least or len(chosen), len(chosen))
@@ -200,14 +190,14 @@ class _Rounds:
         """The sites' updates, or under secure aggregation their mean, once for each site."""
 
         def read(name: str, letter: Letter) -> Upload:
-            wire.check_shapes(letter.message, self._state["first"])
+            wire.check_shapes(letter.message, self.state["first"])
             wire.check_finite(letter.message)
-            self._state["spent"][name] = list(wire.spent(letter))
-            return Upload(self._places[name], wire.images(letter), letter.message)
+            self.state["spent"][name] = list(wire.spent(letter))
+            return Upload(self.state["sites"].index(name), wire.images(letter), letter.message)
 
         for _ in range(_SECURE_ATTEMPTS):
-            uploads = sorted(self._ask("round", self._names, chosen, least, read).values())
-            if not self._settings.secure_aggregation or len(uploads) < least:
+            uploads = sorted(self._ask("round", self.names, chosen, least, read).values())
+            if not self.settings.secure_aggregation or len(uploads) < least:
                 return uploads
             means = self._secure_mean(uploads, least)
             if means:
@@ -218,16 +208,14 @@ class _Rounds:
         """Run the protocol with the sites that have trained, and have sent only their sizes."""
 
         def ask(requests: dict[int, RecordDict]) -> dict[int, RecordDict]:
-            records = {self._state["sites"][place]: request for place, request in requests.items()}
+            records = {self.state["sites"][place]: request for place, request in requests.items()}
             names = list(records)
             answers = self._ask("mask", names, names, 0, lambda _, letter: letter.records, records)
-            return {self._places[name]: answer for name, answer in answers.items()}
+            return {self.state["sites"].index(name): answer for name, answer in answers.items()}
 
         sizes = {upload.client: upload.size for upload in announced}
         try:
-            return secure_sum.mean_uploads(
-                self._algorithm, self._state["server"], sizes, ask, least
-            )
+            return secure_sum.mean_uploads(self.algorithm, self.state["server"], sizes, ask, least)
         except (ValueError, LookupError, TypeError, RuntimeError) as error:
             _say(f"A site's masked update is malformed ({type(error).__name__}).")
             return None
@@ -237,24 +225,20 @@ class _Rounds:
 
         def attempt(chosen: list[Upload]) -> Message | None:
             try:
-                changes = self._algorithm.aggregate(self._state["server"], chosen, len(self._names))
+                changes = self.algorithm.aggregate(self.state["server"], chosen, len(self.names))
                 wire.check_finite(changes)
             except Exception:  # only the algorithm knows what its own sections must hold
                 return None
             return changes
 
         changes = attempt(uploads)
-        if changes is not None:
-            return changes, uploads
-        changes, kept = {}, list[Upload]()
-        for upload in uploads:
-            with_it = attempt([*kept, upload])
-            if with_it is None:
-                site = self._state["sites"][upload.client]
+        if changes is None:
+            for upload in [upload for upload in uploads if attempt([upload]) is None]:
+                site = self.state["sites"][upload.client]
                 _say(f"The site {site} is refused: its update is malformed.")
-            else:
-                changes, kept = with_it, [*kept, upload]
-        return changes, kept
+                uploads = [other for other in uploads if other is not upload]
+            changes = attempt(uploads)
+        return ({}, []) if changes is None else (changes, uploads)
 
     def _ask(
         self,
@@ -265,14 +249,14 @@ class _Rounds:
         read: Callable[[str, Letter], T],
         records: Mapping[str, RecordDict] | None = None,
     ) -> dict[str, T]:
-        state, requests = self._state, {}
+        state, requests = self.state, {}
         model = wire.payload(state["server"] if kind == "round" else None)
         common = {"id": state["id"], "terms": state["terms"] | wire.VERSION, "kind": kind}
-        common |= {"palms": state["palms"], "done": self._done, "limit": self._service.limit}
-        common["drawn"] = self._settings.drawn(len(self._names))
+        common |= {"palms": state["palms"], "done": self._done, "limit": self.service.limit}
+        common["drawn"] = self.settings.drawn(len(self.names))
         for name in told:
             counted = [n for n, past in enumerate(state["history"]) if name in past["sites"]]
-            header = {"place": self._places[name], "chosen": name in awaited}
+            header = {"place": self.state["sites"].index(name), "chosen": name in awaited}
             payload = wire.payload(records=records[name]) if records else model
             requests[name] = wire.pack(common | header | {"counted": counted[-1:]}, payload)
 
@@ -283,7 +267,7 @@ class _Rounds:
                 raise BioveilError(f"it declined, because {reason}")
             return read(name, letter)
 
-        return self._link.ask(requests, opened, set(awaited), least, self._service.deadline)
+        return self.link.ask(requests, opened, set(awaited), least, self.service.deadline)
 
 
 def _write_report(folder: Path, algorithm: Algorithm, settings: Settings, state: Any) -> str:

@@ -9,8 +9,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from bioveil import _certificates, files
-from bioveil._addresses import is_loopback
+from bioveil import _links, files
 from bioveil.errors import BioveilError
 
 COORDINATOR = "coordinator"
@@ -25,9 +24,9 @@ def make(folder: Path, names: Sequence[str]) -> list[Path]:
         if public.exists() and not private.exists():
             raise BioveilError(f"{public} is of a key that is elsewhere. Remove it first.")
         if not private.exists():
-            made.append(_certificates.write(private, "party", None))
+            made.append(_links.write_certificate(private, "party", None))
         if not public.exists():
-            certificate = _certificates.read(private)[1]
+            certificate = _links.read_certificate(private)[1]
             files.write_text(public, certificate.public_bytes(serialization.Encoding.PEM).decode())
             made.append(public)
     return made
@@ -35,11 +34,11 @@ def make(folder: Path, names: Sequence[str]) -> list[Path]:
 
 def check_names(names: Sequence[str]) -> None:
     for place, name in enumerate(names):
-        _certificates.check_name(name, "site", [COORDINATOR, *names[:place]])
+        _links.check_name(name, "site", [COORDINATOR, *names[:place]])
 
 
 def require_keys(folder: Path | None, address: str) -> None:
-    if folder is None and not is_loopback(address):
+    if folder is None and not _links.is_loopback(address):
         raise BioveilError(
             f"{address} is not loopback, so the link needs TLS and known sites. Make keys with "
             "`bioveil federation keys`, and name their folder with --keys."
@@ -60,15 +59,15 @@ def own_file(folder: Path, name: str) -> Path:
     path = folder / f"{name}.pem"
     if not path.is_file():
         raise BioveilError(f"{path} is missing. `bioveil federation keys {name}` makes it.")
-    _certificates.require_private(path)
-    _certificates.read(path)
+    _links.require_private(path)
+    _links.read_certificate(path)
     return path
 
 
 def private_key(folder: Path | None, name: str) -> ec.EllipticCurvePrivateKey:
     """On loopback without keys, a site's name is all that it needs."""
     if folder:
-        return _certificates.read(own_file(folder, name))[0]
+        return _links.read_certificate(own_file(folder, name))[0]
     number = int.from_bytes(hashlib.sha256(name.encode()).digest()[:31])
     return ec.derive_private_key(number, ec.SECP256R1())
 
@@ -84,7 +83,7 @@ def public_key(folder: Path | None, name: str) -> ec.EllipticCurvePublicKey:
 def trust(folder: Path) -> ssl.SSLContext:
     """It accepts the coordinator's certificate and no other, whatever the host is called."""
     _certificate(folder, COORDINATOR)  # which names a file that is missing or damaged
-    return _certificates.tls_context(folder / f"{COORDINATOR}.crt")
+    return _links.tls_context(folder / f"{COORDINATOR}.crt")
 
 
 def _certificate(folder: Path, name: str) -> x509.Certificate:

@@ -20,21 +20,17 @@ from flwr.app import Metadata, RecordDict
 from flwr.app.message import remove_content_from_message
 from flwr.common.constant import NOOP_ACCOUNT_NAME, NOOP_FLWR_AID, SUPERLINK_NODE_ID
 from flwr.supercore.constant import NOOP_FEDERATION_ID, NodeStatus, TaskType
-from flwr.supercore.inflatable.inflatable_object import (
-    get_all_nested_objects,
-    get_object_tree,
-    iterate_object_tree,
-    no_object_id_recompute,
-)
+from flwr.supercore.inflatable import inflatable_object as objects
 from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from flwr.superlink.main import create_app
+from flwr.superlink.routers.fleet import node_auth
 from starlette.responses import Response
 
-from bioveil._addresses import parse_address
+from bioveil._links import parse_address
 from bioveil.errors import BioveilError
 from bioveil.federated import extras
-from bioveil.sites.supernode import identified
+from bioveil.sites.supernode import MOST_SKEW, identified
 
 T = TypeVar("T")
 _POLL = 0.02  # seconds
@@ -70,6 +66,7 @@ class SuperLink:
         say: Callable[[str], object],
     ) -> None:
         self._limit, self._say, self._app = limit, say, create_app()
+        extras.patch(node_auth, "SYSTEM_TIME_TOLERANCE", MOST_SKEW)  # Flower's is 5 seconds
         extras.patch(self._app.state, "enable_supernode_auth", True)
         self._state = state = self._app.state.linkstate_factory.state()
         self._nodes: dict[str, int] = {}
@@ -166,11 +163,10 @@ class SuperLink:
         # It must outlive the deadline, by a site's clock too.
         metadata = Metadata(self._run, "", *route, "", "", time.time(), seconds + 3600, "train")
         envelope = Envelope(content=content, metadata=metadata)  # type: ignore[call-overload]
-        with no_object_id_recompute():
-            identified(envelope)
+        with objects.no_object_id_recompute():
             store = self._state.object_store
-            parts = get_all_nested_objects(envelope)
-            for missing in store.preregister(self._run, get_object_tree(envelope)):
+            parts = objects.get_all_nested_objects(identified(envelope))
+            for missing in store.preregister(self._run, objects.get_object_tree(envelope)):
                 store.put(missing, parts[missing].deflate())
             return str(self._state.store_message_ins(remove_content_from_message(envelope)))
 
@@ -181,7 +177,7 @@ class SuperLink:
         if not asked.reply or asked.reply not in store:
             return None
         try:
-            tree = iterate_object_tree(store.get_object_tree(asked.reply))
+            tree = objects.iterate_object_tree(store.get_object_tree(asked.reply))
             contents = {part.object_id: store.get(part.object_id) for part in tree}
             asked.arrived = sum(map(len, contents.values()))
             asked.heard = asked.arrived > self._limit or all(contents.values())

@@ -6,10 +6,8 @@
 import ssl
 import sys
 import time
-from base64 import b64encode
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from typing import Any, Self
 
@@ -18,75 +16,32 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from flwr.app import Message as Envelope
 from flwr.app import RecordDict
 from flwr.app.message import remove_content_from_message
-from flwr.common.constant import HEARTBEAT_DEFAULT_INTERVAL, TIMESTAMP_HEADER
+from flwr.common.constant import HEARTBEAT_DEFAULT_INTERVAL
 from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.proto import fleet_pb2 as fleet
 from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
 from flwr.proto.message_pb2 import PullObjectRequest, PushObjectRequest
 from flwr.proto.node_pb2 import Node
-from flwr.supercore.constant import (
-    FLEET_HTTP_PUBLIC_KEY_HEADER,
-    FLEET_HTTP_SIGNATURE_HEADER,
-    OBJECT_PUSH_SESSION_TTL_SECONDS,
-)
+from flwr.supercore.constant import OBJECT_PUSH_SESSION_TTL_SECONDS
 from flwr.supercore.heartbeat import HeartbeatSender
-from flwr.supercore.inflatable.inflatable_object import (
-    get_all_nested_objects,
-    get_object_tree,
-    iterate_object_tree,
-    no_object_id_recompute,
-)
+from flwr.supercore.inflatable import inflatable_object as objects
 from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
-from flwr.supercore.primitives.asymmetric import public_key_to_bytes, sign_message
-from flwr.supercore.protobuf.client import ProtobufCall, ProtobufRequestContext
+from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from flwr.supernode.fleet_http_client import FleetHttpClient
+from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
-from bioveil._addresses import is_loopback, parse_address
+from bioveil._links import is_loopback, parse_address
 from bioveil.errors import BioveilError
 from bioveil.federated import extras
 
-_MOST_SKEW = 900  # seconds
+MOST_SKEW = 900  # seconds between a site's clock and the coordinator's
 _MOST_FAILED_PUSHES = 3
-_NOT_YET_VALID, _EXPIRED = 9, 10  # OpenSSL's verdicts on a certificate
 
 
 def identified(envelope: Envelope) -> Envelope:
     """Give an envelope its object's ID, as Flower's own senders do. It has no public setter."""
     extras.patch(envelope.metadata, "_message_id", envelope.object_id)
     return envelope
-
-
-class _Signer:
-    """Signs the time of each request as Flower's interceptor does, but by the coordinator's clock.
-
-    Flower refuses a time that is 5 seconds ahead of its own, or 5 minutes behind.
-    """
-
-    def __init__(self, key: ec.EllipticCurvePrivateKey) -> None:
-        self._key = key
-        self.ahead = 0.0  # seconds by which this machine's clock leads the coordinator's
-
-    def intercept(self, context: ProtobufRequestContext, call_next: ProtobufCall) -> httpx.Response:
-        response = call_next(self._signed(context))
-        if response.status_code != 401 or "date" not in response.headers:
-            return response
-        before = self.ahead
-        self.ahead = time.time() - parsedate_to_datetime(response.headers["date"]).timestamp()
-        # A signature dated far ahead could be replayed then, at another coordinator.
-        if abs(self.ahead) > _MOST_SKEW or abs(self.ahead - before) < 5:
-            return response
-        return call_next(self._signed(context))
-
-    def _signed(self, context: ProtobufRequestContext) -> ProtobufRequestContext:
-        correction = self.ahead if abs(self.ahead) <= _MOST_SKEW else 0
-        stamp = datetime.fromtimestamp(time.time() - correction - 10, UTC).isoformat()
-        signature = sign_message(self._key, stamp.encode())
-        public = public_key_to_bytes(self._key.public_key())
-        headers = context.request.headers
-        headers[TIMESTAMP_HEADER] = stamp
-        headers[FLEET_HTTP_SIGNATURE_HEADER] = b64encode(signature).decode()
-        headers[FLEET_HTTP_PUBLIC_KEY_HEADER] = b64encode(public).decode()
-        return context
 
 
 class SuperNode:
@@ -109,8 +64,8 @@ class SuperNode:
     ) -> None:
         host, port = parse_address(address)
         url = httpx.URL(scheme="https" if trust else "http", host=host, port=port)
-        self._signer = _Signer(key)
-        self._client = FleetHttpClient(str(url), interceptors=[self._signer], verify=False)
+        signer = NodeAuthHttpInterceptor(key, key.public_key())
+        self._client = FleetHttpClient(str(url), interceptors=[signer], verify=False)
         # Flower's would follow redirects, and send loopback through a proxy. A chunk may take as
         # long as the coordinator waits for the next one.
         patience = httpx.Timeout(OBJECT_PUSH_SESSION_TTL_SECONDS, connect=60)
@@ -151,7 +106,7 @@ class SuperNode:
     def reply(self, request: Envelope, content: RecordDict) -> bool:
         """False if it is lost on the way. The site then connects anew, and is asked again."""
         try:
-            with no_object_id_recompute():
+            with objects.no_object_id_recompute():
                 if self._push(identified(Envelope(content, reply_to=request))):
                     self._failed_pushes = 0
                     return True
@@ -180,12 +135,13 @@ class SuperNode:
         except httpx.HTTPStatusError as error:
             if error.response.status_code in (502, 503, 504):  # a proxy's, while it is away
                 raise
-            ahead = self._signer.ahead
-            if abs(ahead) > _MOST_SKEW:
+            date = error.response.headers.get("date")
+            ahead = time.time() - parsedate_to_datetime(date).timestamp() if date else 0
+            if abs(ahead) > MOST_SKEW - 10:
                 raise BioveilError(
                     f"This site's clock is {abs(ahead) / 60:.0f} minutes "
                     f"{'ahead of' if ahead > 0 else 'behind'} the coordinator's. Set them to "
-                    f"within {_MOST_SKEW // 60} minutes of each other."
+                    f"within {MOST_SKEW // 60} minutes of each other."
                 ) from error
             raise BioveilError(
                 "The coordinator refuses this site. It does not know the site's name or key, or "
@@ -212,7 +168,7 @@ class SuperNode:
         if not pulled.messages_list:
             return None
         request, contents = message_from_proto(pulled.messages_list[0]), {}
-        for part in iterate_object_tree(pulled.message_object_trees[0]):
+        for part in objects.iterate_object_tree(pulled.message_object_trees[0]):
             asked = PullObjectRequest(
                 node=self._node, run_id=request.metadata.run_id, object_id=part.object_id
             )
@@ -227,9 +183,9 @@ class SuperNode:
         asked = fleet.PushMessagesRequest(
             node=self._node,
             messages_list=[message_to_proto(remove_content_from_message(envelope))],
-            message_object_trees=[get_object_tree(envelope)],
+            message_object_trees=[objects.get_object_tree(envelope)],
         )
-        session, parts = self._client.PushMessages(asked), get_all_nested_objects(envelope)
+        session, parts = self._client.PushMessages(asked), objects.get_all_nested_objects(envelope)
         for missing in session.objects_to_push:
             part = PushObjectRequest(
                 node=self._node,
@@ -248,14 +204,10 @@ class SuperNode:
         cause: BaseException | None = error
         while cause and not isinstance(cause, ssl.SSLCertVerificationError):
             cause = cause.__cause__ or cause.__context__
-        if getattr(cause, "verify_code", None) in (_NOT_YET_VALID, _EXPIRED):
-            raise BioveilError(
-                "coordinator.crt is not valid by this site's clock. Set the clock, or have the "
-                "coordinator make a new key."
-            ) from error
         if cause:
             raise BioveilError(
-                f"{self._address} does not hold the key of this site's coordinator.crt."
+                f"{self._address} does not hold the key of this site's coordinator.crt, or that "
+                f"is not valid by this site's clock ({cause})."
             ) from error
         if silent > self._timeout:
             raise BioveilError(

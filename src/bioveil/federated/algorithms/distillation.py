@@ -1,4 +1,4 @@
-"""FedFed (Yang et al., 2023): clients share noisy features that a VAE leaves unexplained.
+"""FedAPEN, FedML and FedFed, in which clients also learn from other models' outputs.
 
 B batch, H and W height and width.
 """
@@ -6,7 +6,8 @@ B batch, H and W height and width.
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from functools import partial
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -14,16 +15,147 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from bioveil.errors import BioveilError
-from bioveil.federated.algorithm import Networks, Upload
+from bioveil.federated.algorithm import Algorithm, Networks, Upload, average
+from bioveil.federated.algorithms.adaptpfl import adapt_balance
 from bioveil.federated.algorithms.fedavg import FedAvg
-from bioveil.federated.client import Batch, Client, Message, State, overwrite
+from bioveil.federated.client import Batch, Client, Message, State, overwrite, predict
 from bioveil.nn.optim import SGDWithAdam
+from bioveil.nn.palm.decoupled import join_features
 from bioveil.nn.palm.predictor import Prediction, supervised
 
 _Normal = Callable[[Tensor], Tensor]
 _VAE_LR = 1e-3
 _POOL = "features of "
 _SECOND_NOISE = 1.25  # the source's second copy has σ = 0.25 where its first has 0.2
+
+
+def _mix_logits(private: Tensor, shared: Tensor, balance: Tensor) -> Tensor:
+    return balance * private + (1 - balance) * shared
+
+
+class _Ensemble(nn.Module):
+    balance: Tensor
+    branch_count = 2
+
+    def __init__(self, private: nn.Module, shared: nn.Module) -> None:
+        super().__init__()
+        self.private, self.shared = private, shared
+        self.register_buffer("balance", torch.tensor(0.5))
+
+    def branches(self, images: Tensor) -> list[Prediction]:
+        return [self.private(images), self.shared(images)]
+
+    def forward(self, images: Tensor) -> Prediction:
+        private, shared = self.branches(images)
+        return Prediction(
+            _mix_logits(private.logits, shared.logits, self.balance),
+            join_features(private.features, shared.features, self.balance),
+        )
+
+
+@dataclass
+class FedAPEN(FedAvg):
+    """A private and a shared model teach each other. A learned λ weighs the private one's logits.
+
+    It follows Qin et al. (2023).
+
+    Args:
+        balance_epochs: Passes over the adaptation set that learn λ, each round.
+        balance_lr: λ's learning rate.
+    """
+
+    balance_epochs: int = 10
+    balance_lr: float = 1e-3
+    revision, mean_by = 1, "clients"
+
+    def __post_init__(self) -> None:
+        self._require(0, "balance_epochs", "balance_lr")
+
+    def network(self, networks: Networks) -> nn.Module:
+        return _Ensemble(networks.predictor(), networks.predictor())
+
+    def shared(self, client: Client) -> State:
+        everything = super().shared(client)
+        return {name: value for name, value in everything.items() if name.startswith("shared.")}
+
+    def receive(self, client: Client, server: Message) -> None:
+        super().receive(client, server)
+        if client.trained:
+            batches = client.images("adaptation").in_order(client.device)
+            client.readings["lambda"] = adapt_balance(
+                client.network, batches, _mix_logits, self.balance_epochs, self.balance_lr
+            )
+
+    def loss(self, client: Client, batch: Batch) -> Tensor:
+        network: Any = client.network
+        first, (private, _) = supervised(network.private, batch.inputs, batch.labels)
+        second, (shared, _) = supervised(network.shared, batch.inputs, batch.labels)
+        # Once for both: each model gets the gradient that its own loss would give it.
+        loss = F.cross_entropy(_mix_logits(private, shared, network.balance), batch.labels)
+        for pupil, peer in (private, shared), (shared, private):
+            target = peer.detach().softmax(1)
+            loss = loss + F.kl_div(pupil.log_softmax(1), target, reduction="batchmean")
+        return loss + first + second
+
+    def train(self, client: Client, server: Message) -> Message:
+        client.memory.pop("optimizer", None)  # the source makes new ones each round
+        client.descend(partial(self.loss, client), apart=list(client.network.children()))
+        return {"model": self.shared(client)}
+
+    def aggregate(self, server: Message, uploads: Sequence[Upload], clients: int) -> Message:
+        return super().aggregate(server, [upload._replace(size=1) for upload in uploads], clients)
+
+
+@dataclass
+class FedML(Algorithm):
+    """Clients keep their models, and exchange unit embeddings of a public set.
+
+    It approximates Shao et al. (2024), from their abstract alone.
+
+    Args:
+        instance: The weight of 1 − cos(own embedding, the clients' mean embedding).
+        relation: The weight of the mean squared gap between the two cosine matrices of a batch.
+    """
+
+    instance: float = 1.0
+    relation: float = 1.0
+    caveat = "an approximation of FedML"
+    keeps_heads = True
+    simulation_only = "it needs one public set that all clients share"
+
+    def __post_init__(self) -> None:
+        self._require(0, "instance", "relation")
+
+    def start(self, client: Client) -> Message:
+        if len(client.images("public")) < 2:
+            raise BioveilError("FedML needs a public set. Raise --data.public_palms.")
+        return {}
+
+    def receive(self, client: Client, server: Message) -> None:
+        """The models stay as they are: the message only enters the loss."""
+
+    def train(self, client: Client, server: Message) -> Message:
+        public, consensus = client.images("public"), client.on_device(server.get("public", {}))
+
+        def loss(batch: Batch) -> Tensor:
+            entropy = supervised(client.network, batch.inputs, batch.labels)[0]
+            if not consensus:
+                return entropy
+            with torch.autocast(client.device.type, enabled=False):
+                drawn = next(client.batches("public"))
+            embedded = F.normalize(client.network(drawn.inputs).features)
+            agreed = F.normalize(consensus["embeddings"][drawn.indices])
+            instance = 1 - (embedded * agreed).sum(1).mean()
+            relation = F.mse_loss(embedded @ embedded.T, agreed @ agreed.T)
+            return entropy + self.instance * instance + self.relation * relation
+
+        client.descend(loss)
+        features = predict(client.network, public, client.device).features
+        return {"public": {"embeddings": F.normalize(features)}}
+
+    def aggregate(self, server: Message, uploads: Sequence[Upload], clients: int) -> Message:
+        sent = [upload.message["public"] for upload in uploads]
+        return {"public": average(sent, [upload.size for upload in uploads])}
 
 
 class VAE(nn.Module):
@@ -61,6 +193,8 @@ class _Distiller(nn.Module):
 @dataclass
 class FedFed(FedAvg):
     """Trains a VAE q federatedly, shares z = x − q(x) with noise, then trains on x and all z.
+
+    It follows Yang et al. (2023).
 
     Args:
         distillation: The share of the rounds that train the VAE, together with the predictor.
