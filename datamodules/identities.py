@@ -153,7 +153,7 @@ def read_groups(path: Path, faces: Faces, paired: NDArray[Any]) -> dict[str, NDA
     table, key = _lines_about(path, images, key_of, faces.folders)
     columns, header = [n for n in table.filled() if n != key], table.header("groups?")
     # Blanks that separate may lie within a group's name too, which would merge groups.
-    if len(columns) > 1 and table.separator != " " and all(map(header.cell, columns)):
+    if header.cells and table.separator != " " and all(map(header.cell, columns)):
         columns = header.columns("groups?")
     if len(columns) != 1:
         raise table.error(

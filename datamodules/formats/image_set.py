@@ -197,8 +197,3 @@ class TrainingDataset(FaceDataset):
             except BioveilError as error:
                 errors.append(error)
         raise BioveilError(f"{len(errors)} training images in a row are unreadable. {errors[0]}")
-
-
-class Copies:
-    def shared(self, faces: Faces, others: Sequence[Faces]) -> range:
-        return range(shared_images(faces, others))

@@ -157,4 +157,6 @@ def test_sites_share_a_palm_by_its_label_unless_labels_are_local(capsys):
     local = PalmDataModule(".", folder="set", local_labels=True)
     assert local.palm_names == ["0@a", "1@a", "1@b", "2@a", "2@b", "3@b"]
     assert [local.labels("test", k).unique().tolist() for k in (0, 1)] == [[0, 1, 3], [2, 4, 5]]
-    assert "6 palms, 48 images, 2 clients. The clients share 0 palms." in capsys.readouterr().err
+    printed = capsys.readouterr().err
+    assert "6 palms, 48 images, 2 clients." in printed
+    assert "The clients share 0 palms." in printed
