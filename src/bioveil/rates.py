@@ -9,6 +9,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -157,6 +158,12 @@ def _of_set(folder: Path, name: str, entry: dict[str, Any], row: str, seed: int)
     return joined([frame, tidy(row, numbers, seed=seed)])
 
 
+def named(frame: pd.DataFrame) -> dict[str, tuple[str, str]]:
+    """The set and the rate of each whole name in `frame`, without its plain numbers."""
+    places = frame.loc[frame["resampled"] != "", ["set", "rate"]].itertuples(index=False, name=None)
+    return {"/".join(filter(None, place)): place for place in places}
+
+
 def pivot(
     frame: pd.DataFrame, wanted: Mapping[str, tuple[str, str]], baseline: str | None = None
 ) -> Columns:
@@ -206,30 +213,26 @@ def _difference(seeds: _Seeds, baseline: _Seeds) -> Difference | None:
     return paired_difference(first, second) if first else None
 
 
-def table_line(row: str, column: str, cell: Cell | None, paper: float | None = None) -> list[Any]:
-    """Of table.csv. Without a `cell`, it is yet to be measured."""
-    if cell is None:
-        return [row, column, None, None, None, paper, 0, None]
-    return [row, column, *cell.estimate[:3], paper, cell.seeds, ", ".join(cell.flags) or None]
-
-
-def table_frame(lines: Iterable[list[Any]]) -> pd.DataFrame:
+def table_lines(
+    columns: Columns, rows: Iterable[str], paper: Mapping[str, Mapping[str, float]]
+) -> pd.DataFrame:
+    """Of table.csv: one for each cell that is to be measured, or that the `paper` has."""
+    lines: list[list[Any]] = []
+    for row, name in product(rows, dict.fromkeys([*columns, *paper])):
+        cell, published = columns.get(name, {}).get(row), paper.get(name, {}).get(row)
+        if cell:
+            flags = ", ".join(cell.flags) or None
+            lines.append([row, name, *cell.estimate[:3], published, cell.seeds, flags])
+        elif name in columns or published is not None:
+            lines.append([row, name, None, None, None, published, 0, None])
     numbers = dict.fromkeys(("value", "low", "high", "paper"), float)
-    return pd.DataFrame(list(lines), columns=TABLE_COLUMNS).astype(numbers)
-
-
-def write_lines(folder: Path, table: pd.DataFrame) -> None:
-    files.write_frame(folder / "table.csv", table[TABLE_COLUMNS])
+    return pd.DataFrame(lines, columns=TABLE_COLUMNS).astype(numbers)
 
 
 def write_table(folder: Path, frame: pd.DataFrame, keep_accuracy: bool = False) -> None:
     """table.csv of all rates in `frame`. Accuracy has its set's name alone, unless it is kept."""
-    frame, wanted = frame[frame["resampled"] != ""], {}
-    for set_name, rate in zip(frame["set"], frame["rate"], strict=True):
-        name = f"{set_name}/{rate}" if rate else set_name
-        wanted[name if keep_accuracy else name.removesuffix("/accuracy")] = set_name, rate
-    columns = pivot(frame, wanted)
-    rows = dict.fromkeys(frame["row"])
-    places = [(row, name) for row in rows for name in columns if row in columns[name]]
-    lines = [table_line(row, name, columns[name][row]) for row, name in places]
-    write_lines(folder, table_frame(lines))
+    wanted = named(frame)
+    if not keep_accuracy:
+        wanted = {name.removesuffix("/accuracy"): place for name, place in wanted.items()}
+    lines = table_lines(pivot(frame, wanted), frame["row"].unique(), {})
+    files.write_frame(folder / "table.csv", lines.query("seeds > 0"))

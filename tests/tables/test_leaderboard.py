@@ -14,7 +14,7 @@ from ijb import write_ijb
 
 from bioveil import api
 from bioveil.cli import main
-from bioveil.reports import latex
+from bioveil.reports import documents
 from bioveil.results.records import Outputs, write_set
 from bioveil.runs.jobs import BIOVEIL
 from bioveil.tables import leaderboard
@@ -95,7 +95,7 @@ def test_each_cell_is_what_its_run_or_audit_recorded(board, runs):
     assert table["sealed", "client ms"] > table["arcface", "client ms"] > 0
     assert "\nsealed,linked," in (board / "differences.csv").read_text()
     page = (board / "table.md").read_text()
-    assert "中é (a) " in page
+    assert "中é (a) |" in page
     assert "(a) The schedule is too short for it." in page
     assert "Not at this scale" not in page
     assert (board / "figures/leakage.pdf").read_bytes().startswith(b"%PDF")
@@ -158,10 +158,10 @@ def test_compare_finds_the_runs_audits(board, runs):
 def test_the_latex_compiles_in_two_columns_and_nothing_overflows(board, runs, require):
     require(shutil.which("pdflatex"), "needs texlive-latex-base and texlive-latex-recommended")
     api.compare(runs["arcface"], runs[ODD], table="hfcf-table1", out="narrow")
-    odd = latex.Entry('[x] *\\input{a} ^~"`|$ \u0105\u03bb\0', "[1.0, 2.0]", "↑", best=True)
-    wide = latex.Float(["heading"] * 12, [[odd] * 12], ["/long" * 60])
+    odd = documents.Entry('[x] *\\input{a} ^~"`|$ \u0105\u03bb\0', "[1.0, 2.0]", "↑", best=True)
+    wide = documents.Float(["heading"] * 12, [[odd] * 12], ["/long" * 60])
     letters = " ".join(map(chr, [*range(0x21, 0x180), *range(0x391, 0x3CA), *map(ord, "≤→−…")]))
-    Path("wide.tex").write_text(latex.floats("%#", "w" * 200, [odd.text, letters], [wide]))
+    Path("wide.tex").write_text(documents.latex("%#", "w" * 200, [odd.text, letters], [wide]))
     inputs = "".join(
         rf"\input{{{name}}}\clearpage" for name in (board / "table", "narrow/table", "wide")
     )
@@ -279,7 +279,7 @@ def test_a_table_on_ones_own_set_is_filled_or_refused_before_training(refused, c
     (run / "metrics.json").write_text(json.dumps(metrics))
     assert main(table("mine", number)) == 0
     assert "row,mine/model/parameters,1234567.0,,,,1" in Path("runs/own-desk/table.csv").read_text()
-    assert " 1,234,567 |" in Path("runs/own-desk/table.md").read_text()
+    assert "| 1,234,567 |" in Path("runs/own-desk/table.md").read_text()
 
 
 def test_the_frontier_varies_the_option_that_is_named(planned, refused):

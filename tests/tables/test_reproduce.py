@@ -173,7 +173,7 @@ def test_a_failed_row_loses_no_other_and_a_users_row_keeps_its_name(runs, refuse
     table = lines(folder)
     assert table["diverges", "synthetic"]["value"] == ""
     assert all(float(table[row, "synthetic"]["value"]) > 0 for row in ("arcface", f"'{name}"))
-    assert r"| =50%\_\<b\>\|\\input " in (folder / "table.md").read_text()
+    assert r"| =50%\_\<b\>\|\\input |" in (folder / "table.md").read_text()
     escaped = r"=50\%\_\ensuremath{<}b\ensuremath{>}\textbar{}{\textbackslash}input & "
     assert escaped in (folder / "table.tex").read_text()
     assert "<b>|" not in (folder / "report.html").read_text()

@@ -13,12 +13,12 @@ from torch import Tensor
 
 from bioveil import files
 from bioveil.metrics import Estimate
+from bioveil.rates import Cell, Columns
 from bioveil.reports.documents import SOFTWARE
 
 # Okabe and Ito's colours, each with its own dashes, for colour-blind readers and for print.
 STYLES = ("#000000", "-"), ("#0072B2", "--"), ("#D55E00", "-."), ("#009E73", ":")
 COLOURS = [colour for colour, _ in STYLES]
-Curves = dict[str, list[tuple[Estimate, Estimate]]]
 
 
 def det(path: Path, title: str, far: Tensor, tar: Tensor) -> None:
@@ -42,7 +42,7 @@ def cmc(path: Path, title: str, curves: dict[str, dict[int, Estimate]]) -> None:
         plot.figure.legend(loc="outside lower center", ncols=len(curves), frameon=False)
 
 
-def intervals(path: Path, title: str, series: dict[str, dict[str, Estimate]]) -> None:
+def intervals(path: Path, title: str, series: Columns) -> None:
     """A dot and its interval for each label, from the top down, in up to four series."""
     labels = list(dict.fromkeys(label for rates in series.values() for label in rates))
     with canvas(path, (7.2, 1.7 + len(labels) * (0.18 + 0.07 * len(series)))) as figure:
@@ -50,7 +50,7 @@ def intervals(path: Path, title: str, series: dict[str, dict[str, Estimate]]) ->
         for place, (name, colour, marker) in enumerate(zip(series, COLOURS, "osD^", strict=False)):
             shift = 0.2 * (place - (len(series) - 1) / 2)
             y = [labels.index(label) + shift for label in series[name]]
-            value, low, high, *_ = zip(*series[name].values(), strict=True)
+            value, low, high, *_ = zip(*(c.estimate for c in series[name].values()), strict=True)
             plot.hlines(y, low, high, color=colour, linewidth=1)
             plot.plot(value, y, marker, color=colour, markersize=4, label=name)
         short = [textwrap.shorten(label, 60, placeholder="…") for label in labels]
@@ -58,21 +58,33 @@ def intervals(path: Path, title: str, series: dict[str, dict[str, Estimate]]) ->
         plot.set(xlabel="Percent, with a 95% interval", ylim=(len(labels) - 0.4, -0.6))
         plot.grid(axis="x", alpha=0.3)
         heading(figure, title)
-        figure.legend(loc="outside lower center", ncols=2, frameon=False)
+        for text in figure.legend(loc="outside lower center", ncols=2, frameon=False).texts:
+            text.set_parse_math(False)
 
 
-def trade_offs(path: Path, title: str, y_label: str, panels: dict[str, Curves]) -> None:
-    """A panel for each x label, with points (x, y) joined in their order."""
-    names = list(next(iter(panels.values())))
-    with canvas(path, (max(6, 4.2 * len(panels)), 4.2 + 0.07 * len(names))) as figure:
+def trade_offs(
+    path: Path,
+    title: str,
+    y_label: str,
+    y: dict[str, Cell],
+    panels: Columns,
+    curves: dict[str, list[str]],
+) -> None:
+    """A panel for each column of x. Each of `curves` joins some rows, in their order."""
+    drawn = {row for x in panels.values() for row in x if row in y}
+    curves = {name: rows for name, rows in curves.items() if drawn.intersection(rows)}
+    with canvas(path, (max(6, 4.2 * len(panels)), 4.2 + 0.07 * len(curves))) as figure:
         grid = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
-        for plot, (x_label, curves) in zip(grid, panels.items(), strict=True):
-            for points, (colour, dashes), marker in zip(
+        for plot, (x_label, x) in zip(grid, panels.items(), strict=True):
+            for rows, (colour, dashes), marker in zip(
                 curves.values(), cycle(STYLES), cycle("osD^v")
             ):
-                for x, y in points:
-                    plot.hlines(y.value, x.low, x.high, color=colour, linewidth=0.7, alpha=0.5)
-                    plot.vlines(x.value, y.low, y.high, color=colour, linewidth=0.7, alpha=0.5)
+                points = [
+                    (x[row].estimate, y[row].estimate) for row in rows if row in x and row in y
+                ]
+                for across, up in points:
+                    plot.hlines(up.value, *across[1:3], color=colour, linewidth=0.7, alpha=0.5)
+                    plot.vlines(across.value, *up[1:3], color=colour, linewidth=0.7, alpha=0.5)
                 values = ([point[axis].value for point in points] for axis in (0, 1))
                 # Hollow, since methods that leak alike lie on one another.
                 style = {"linestyle": dashes if len(points) > 1 else "", "fillstyle": "none"}
@@ -80,10 +92,8 @@ def trade_offs(path: Path, title: str, y_label: str, panels: dict[str, Curves]) 
             plot.set(xlabel=x_label, xlim=(-2, 102))
             plot.grid(alpha=0.3)
         grid[0].set_ylabel(y_label)
-        heading(figure, title)
-        legend = figure.legend(
-            grid[0].lines, names, loc="outside lower center", ncols=3, frameon=False
-        )
+        heading(figure, f"{title}. Bars are 95% intervals")
+        legend = figure.legend(grid[0].lines, curves, loc="outside lower center", ncols=3)
         for text in *legend.texts, grid[0].yaxis.label, *(plot.xaxis.label for plot in grid):
             text.set_parse_math(False)
 

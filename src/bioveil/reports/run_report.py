@@ -165,8 +165,8 @@ def _defences(sets: Sets) -> list[str]:
 
 def main_results(sets: Sets) -> list[Result]:
     """The first that the registry has a sentence for. Sets take turns, and `val` comes alone."""
-    tested = [(name, entry) for name, entry in sets if name != "val"]
-    by_set = [_results(entry) for _, entry in tested or sets]
+    tested = [entry for name, entry in sets if name != "val"] or [entry for _, entry in sets]
+    by_set = [_results(entry) for entry in tested]
     in_turns = [result for result in chain.from_iterable(zip_longest(*by_set)) if result]
     return [result for result in chain.from_iterable(by_set) if result in in_turns[:_MOST_RESULTS]]
 

@@ -3,7 +3,7 @@
 This file finds tables and sweeps by name. It imports no torch, so a wrong name is refused at once.
 """
 
-from importlib import resources
+import importlib
 from pathlib import Path
 
 from bioveil.errors import BioveilError
@@ -14,12 +14,12 @@ ALL, FRONTIER = "all", "privacy-frontier"  # the tables that have no file
 
 def packaged_tables() -> dict[str, Path]:
     """By name, the papers' first."""
-    paths = _yaml_files("bioveil.configs", "tables")
+    paths = _yaml_files("bioveil.configs", "tables/*.yaml")
     return {name: paths[name] for name in (*PAPERS, *paths)}
 
 
 def packaged_sweeps() -> dict[str, Path]:
-    return _yaml_files("bioveil.sweeps")
+    return _yaml_files("bioveil.sweeps", "*.yaml")
 
 
 def table_path(name: str) -> Path:
@@ -43,9 +43,6 @@ def sweep_path(name: str) -> Path:
     return packaged_sweeps()[bare]
 
 
-def _yaml_files(package: str, folder: str = "") -> dict[str, Path]:
-    entries = resources.files(package).iterdir()
-    if folder:
-        entries = (resources.files(package) / folder).iterdir()
-    paths = sorted(Path(str(entry)) for entry in entries)
-    return {path.stem: path for path in paths if path.suffix == ".yaml"}
+def _yaml_files(package: str, pattern: str) -> dict[str, Path]:
+    folder = Path(importlib.import_module(package).__path__[0])
+    return {path.stem: path for path in sorted(folder.glob(pattern))}

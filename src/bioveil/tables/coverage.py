@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 from bioveil import benchmarks
 from bioveil.errors import BioveilError
-from bioveil.metrics import roc
-from bioveil.metrics.verification import TEMPLATE_FARS
+from bioveil.metrics.verification import TEMPLATE_FARS, measurable
 from bioveil.runs.spec import RunSpec
-from bioveil.tables.definition import Column, Definition
+from bioveil.tables.definition import Definition
 
 
 class Coverage(NamedTuple):
@@ -21,12 +20,12 @@ class Coverage(NamedTuple):
     lacking: tuple[tuple[str, str], ...] = ()
 
 
-def locate(table: Definition, root: Path, typed: str, name: str, strict: bool) -> dict[str, str]:
-    """The set `name` as an entry of --data.benchmarks."""
-    folder, file = table.folder_of(name), table.bins.get(name) or benchmarks.bin_of(name)
-    suffix = ".bin" if typed.lower().endswith(".bin") else ""
-    located = benchmarks.locate(root, name + suffix, folder, file)
+def locate(root: Path, typed: str, strict: bool) -> dict[str, str]:
+    """The set as an entry of --data.benchmarks."""
+    located = benchmarks.locate(root, typed)
     if not located:
+        name = typed.removesuffix(".bin")
+        folder, file = benchmarks.folder_of(name), benchmarks.known(name).bin or f"{name}.bin"
         _stays_empty(f"The benchmark {folder} goes in {root / folder}, or {root / file}.", strict)
     return located
 
@@ -40,17 +39,18 @@ def check(
     paired = any(protocols.get(name) for name in sets)
     drawn, lacking = [], []
     for name in sets:
-        folder = name if name in wanted else table.folder_of(name)
+        folder = name if name in wanted else benchmarks.folder_of(name)
         if folder not in wanted:
             if strict:
                 raise BioveilError(f"With these options, no run is tested on {name}.")
             continue
         lists = protocols.get(folder, {})
-        if f"{name}-drawn" in lists and not benchmarks.has_protocol(name):
+        if f"{name}-drawn" in lists and not benchmarks.known(name).has_pairs:
             drawn.append(name)
             lists = {name: lists[f"{name}-drawn"]}
         for column in table.by_name.values():
-            if folder in protocols and not lists and paired and _needs_pair_list(column):
+            needs_list = column.source in ("pairs", "searches") and "@far" not in column.name
+            if folder in protocols and not lists and paired and needs_list:
                 lacking.append((name, column.name))  # IJB's, beside a set that has it
                 continue
             gap = None
@@ -59,9 +59,8 @@ def check(
             elif column.source == "searches":
                 gap = _gap_in_searches(column.name, wanted[folder], name == folder)
             if gap:
-                _stays_empty(
-                    f"The column {table.column(name, column)} cannot be filled: {gap}.", strict
-                )
+                heading = table.column(name, column)
+                _stays_empty(f"The column {heading} cannot be filled: {gap}.", strict)
                 break
     return Coverage(tuple(drawn), tuple(lacking))
 
@@ -71,10 +70,6 @@ def _stays_empty(message: str, strict: bool) -> None:
     if strict:
         raise BioveilError(message)
     warnings.warn(f"{message} Its cells stay empty.", stacklevel=2)
-
-
-def _needs_pair_list(column: Column) -> bool:
-    return column.source == "searches" or (column.source == "pairs" and "@" not in column.name)
 
 
 def _gap_in_pairs(
@@ -91,7 +86,7 @@ def _gap_in_pairs(
         return f"its folder lacks the pair list of {set_name}, and is scored as {', '.join(lists)}"
     if far and float(far) not in fars:
         return f"--verification.fars lacks {far}"
-    if far and not roc.measurable([float(far)], lists[set_name]):
+    if far and not measurable([float(far)], lists[set_name]):
         return f"{lists[set_name]:,} non-mated pairs cannot show a FAR of {far}"
     return None
 

@@ -43,7 +43,7 @@ class Column:
         name = _TARGET.sub(lambda number: f"{float(number[0]):g}", given["name"])  # 1e-3 is 0.001
         given = given | {"name": name}
         if "source" in given or "texts" in given:
-            return cls(**{"heading": name} | given)
+            return replace(cls(name, name), **given)
         *conditions, rate = map(rates.look_up, name.split("/"))
         source = rate.source(kind)
         # Any attack's name may come before a rate of the audit.
@@ -75,7 +75,7 @@ class Column:
     def title(self, set_name: str) -> str:
         title = self.heading
         if self.has_set and self.source != "audit":
-            title = f"{benchmarks.title(set_name)} {title}"
+            title = f"{benchmarks.known(set_name).title} {title}"
         return f"{title} (%)" if self.is_rate and "%" not in self.heading else title
 
 
@@ -90,6 +90,9 @@ class Definition:
         paper: The published values, by row and in the order of `paper_columns`.
         headline: The column that has the set's name alone.
         file: A user's.
+        curves: The frontier's rows, by the line that joins them.
+        points: Their options, which follow the command's.
+        fine_tuned: Those of them that start from another row's weights, with that row.
     """
 
     name: str = ""
@@ -106,13 +109,14 @@ class Definition:
     marks: dict[str, str] = field(default_factory=dict)
     audit: dict[str, Any] = field(default_factory=dict)
     scales: dict[str, dict[str, Any]] = field(default_factory=dict)
-    folders: dict[str, str] = field(default_factory=dict)
-    bins: dict[str, str] = field(default_factory=dict)
     paper_columns: list[str] = field(default_factory=list)
-    paper: dict[str, list[float | None]] = field(default_factory=dict)
+    paper: dict[str, list[float]] = field(default_factory=dict)
     headline: str | None = None
     sparse: bool = False
     file: Path | None = None
+    curves: dict[str, list[str]] = field(default_factory=dict)
+    points: dict[str, Options] = field(default_factory=dict)
+    fine_tuned: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def named(cls, name: str, scale: str | None = None) -> "Definition":
@@ -131,7 +135,16 @@ class Definition:
     def start(self, scale: str) -> Options:
         """What every row's options begin with."""
         given = self.scales.get(scale, {})
-        return Options.of(given.get("config", f"{self.kind}/{scale}")) | given.get("options", {})
+        return Options.of(given.get("config", f"{self.kind}/{scale}")) | dict(
+            given.get("options", {})
+        )
+
+    def published(self, name: str) -> dict[str, float]:
+        """The paper's values of a column, by row."""
+        by_row = {
+            row: dict(zip(self.paper_columns, self.paper[row], strict=True)) for row in self.paper
+        }
+        return {row: values[name] for row, values in by_row.items() if values.get(name) is not None}
 
     def needs(self, source: str) -> bool:
         return any(column.source == source for column in self.by_name.values())
@@ -141,9 +154,6 @@ class Definition:
         if not column.has_set:
             return column.name
         return set_name if column.name == self.headline else f"{set_name}/{column.name}"
-
-    def folder_of(self, set_name: str) -> str:
-        return self.folders.get(set_name) or benchmarks.folder_of(set_name)
 
 
 def packaged_row(row: str, kind: str) -> str | None:
@@ -207,9 +217,10 @@ def _built(content: dict[str, Any], path: Path, scale: str | None) -> Definition
     rows, own_rows = _rows(content.get("rows", []), base, path.parent)
     columns = _columns(content.get("columns", []), base)
     first_rates = [column.name for column in columns[0] if column.is_rate]
-    keys = {"baseline": base.baseline or rows[0], "plotted": base.plotted or first_rates[:1]}
-    keys |= {key: value for key, value in content.items() if key != "extends"}
-    joined: dict[str, Any] = {"rows": rows, "own_rows": own_rows, "columns": columns}
+    joined = {key: value for key, value in content.items() if key != "extends"}
+    joined |= {"rows": rows, "own_rows": own_rows, "columns": columns}
+    joined.setdefault("baseline", base.baseline or rows[0])
+    joined.setdefault("plotted", base.plotted or first_rates[:1])
     joined["notes"] = base.notes + _at_scale(content.get("notes", {}), scale)
     for key in "marks", "audit":
         layers = getattr(base, key), *_at_scale(content.get(key, {}), scale)
@@ -218,7 +229,7 @@ def _built(content: dict[str, Any], path: Path, scale: str | None) -> Definition
     for name in SCALES:
         for sets in _at_scale(content.get("sets", {}), name):
             joined["sets"][name] = ["synthetic"] if name == "demo" else sets
-    table = replace(base, **keys | joined, name=path.stem, file=path if is_users else None)
+    table = replace(base, **joined, name=path.stem, file=path if is_users else None)
     _check_names(table, [row for marks in content.get("marks", {}).values() for row in marks])
     return table
 

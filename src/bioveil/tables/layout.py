@@ -4,11 +4,10 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bioveil.metrics import Estimate
 from bioveil.metrics.protocols import flagged
 from bioveil.rates import Cell, Columns
 from bioveil.reports import text
-from bioveil.reports.latex import Entry, Float
+from bioveil.reports.documents import Entry, Float
 from bioveil.tables.definition import Column
 
 DIFFERENCE_COLUMNS = "row", "column", "value", "low", "high", "p", "holm", "flags"
@@ -19,39 +18,29 @@ SCALES = {
     "can extract from its upload. This is not the paper's training from scratch.",
     "paper": "Paper scale: the published networks.",
 }
+ARROWS = "↑ and ↓ differ from {} by a paired test at 5%, with Holm's correction within a column."
 _FINDINGS = 4
 
 
-class Shown(NamedTuple):
-    """A column on one set. `cells` is None where only the paper has it."""
+class Slot(NamedTuple):
+    """A column on one set, under its `name` in table.csv."""
 
     name: str
     set_name: str
     column: Column
-    cells: dict[str, Cell] | None
-    paper: dict[str, float]
 
     @property
     def title(self) -> str:
         return self.column.title(self.set_name)
 
-    @property
-    def published(self) -> dict[str, str]:
-        return {row: f"{value:.2f}" for row, value in self.paper.items()}
 
+class Shown(NamedTuple):
+    """A column's entries by row, under its `header` in plain text and its `title` in a paper."""
 
-class Block(NamedTuple):
-    """Columns that stand side by side. `labels` has what stands for each row."""
-
-    labels: dict[str, str]
-    shown: list[Shown]
-    seeds: int
-
-
-def estimates(columns: Columns) -> dict[str, dict[str, Estimate]]:
-    return {
-        name: {row: cell.estimate for row, cell in cells.items()} for name, cells in columns.items()
-    }
+    header: str
+    title: str
+    entries: dict[str, Entry]
+    flags: Sequence[str] = ()
 
 
 def common_flags(cells: Iterable[Cell]) -> list[str]:
@@ -59,64 +48,54 @@ def common_flags(cells: Iterable[Cell]) -> list[str]:
     return [flag for flag in first if all(flag in flags for flags in rest)]
 
 
-def cell_text(cell: Cell, remarks: Sequence[str]) -> str:
-    estimate = cell.estimate
-    value = text.cell(estimate._asdict()) if cell.is_rate else text.quantity(estimate.value)
-    return flagged(f"{value} {cell.arrow}".strip(), remarks)
+def entry(cell: Cell, remarks: Sequence[str]) -> Entry:
+    value, interval = text.quantity(cell.estimate.value), ""
+    if cell.is_rate:
+        value, _, interval = text.cell(cell.estimate._asdict()).partition(" ")
+    return Entry(value, flagged(interval, remarks).strip(), cell.arrow)
 
 
-def _shortfall(cell: Cell, seeds: int) -> list[str]:
-    return [f"{cell.seeds} of {seeds} seeds"] if cell.seeds < seeds else []
-
-
-def as_text(block: Block) -> text.Table:
-    """A flag that only some rows of a column have is left to the caption."""
-    columns = {"Row": block.labels}
-    for shown in block.shown:
-        if shown.cells is not None or shown.column.texts:
-            cells = shown.cells or {}
-            flags = [flag for flag in common_flags(cells.values()) if flag != shown.set_name]
-            texts = {
-                row: cell_text(cells[row], _shortfall(cells[row], block.seeds)) for row in cells
-            }
-            columns[flagged(shown.name, flags)] = shown.column.texts | texts
-        if shown.paper:
-            columns[f"Paper: {shown.name}"] = shown.published
-    rows = [[texts.get(row, "") for texts in columns.values()] for row in block.labels]
-    return [list(columns), *rows]
-
-
-def as_float(block: Block) -> Float:
-    columns = [("Method", {row: Entry(label) for row, label in block.labels.items()})]
-    for shown in block.shown:
-        if shown.cells is not None or shown.column.texts:
-            columns.append((shown.title, _entries(shown, block.seeds)))
-        if shown.paper:
-            published = {row: Entry(value) for row, value in shown.published.items()}
-            columns.append((f"Paper: {shown.title}", published))
-    rows = [[entries.get(row, Entry("")) for _, entries in columns] for row in block.labels]
-    measured = {shown.title: shown.cells for shown in block.shown if shown.cells}
-    notes = notes_on_flags(measured, common=True)
-    if any(entry.best for row in rows for entry in row):
-        notes.append("The best value of a column is bold.")
-    return Float([title for title, _ in columns], rows, notes)
-
-
-def _entries(shown: Shown, seeds: int) -> dict[str, Entry]:
-    entries = {row: Entry(label) for row, label in shown.column.texts.items()}
-    for row, cell in (shown.cells or {}).items():
-        value, interval = text.quantity(cell.estimate.value), ""
-        if cell.is_rate:
-            value, _, interval = text.cell(cell.estimate._asdict()).partition(" ")
-        entries[row] = Entry(
-            value, " ".join([interval, *_shortfall(cell, seeds)]).strip(), cell.arrow
-        )
+def measured(slot: Slot, cells: Mapping[str, Cell], seeds: int) -> Shown:
+    """A flag that only some rows have is left to the caption."""
+    entries = {row: Entry(label) for row, label in slot.column.texts.items()}
+    for row, cell in cells.items():
+        entries[row] = entry(cell, [f"{cell.seeds} of {seeds} seeds"] if cell.seeds < seeds else [])
     # By the printed values, so that two which look equal are both bold.
-    values = {row: float(entries[row].text.replace(",", "")) for row in shown.cells or {}}
-    if shown.column.better and len(set(values.values())) > 1:
-        best = (max if shown.column.better == "higher" else min)(values.values())
+    values = {row: float(entries[row].text.replace(",", "")) for row in cells}
+    if slot.column.better and len(set(values.values())) > 1:
+        best = (max if slot.column.better == "higher" else min)(values.values())
         entries |= {row: entries[row]._replace(best=True) for row in values if values[row] == best}
-    return entries
+    flags = common_flags(cells.values())
+    header = flagged(slot.name, [flag for flag in flags if flag != slot.set_name])
+    return Shown(header, slot.title, entries, flags)
+
+
+def as_text(block: Sequence[Shown]) -> text.Table:
+    """The first column has every row."""
+    rows = [[str(shown.entries.get(row, "")) for shown in block] for row in block[0].entries]
+    return [[shown.header for shown in block], *rows]
+
+
+def as_float(block: Sequence[Shown]) -> Float:
+    rows = [[shown.entries.get(row, Entry("")) for shown in block] for row in block[0].entries]
+    notes = []
+    for flag in dict.fromkeys(flag for shown in block for flag in shown.flags):
+        titles = [shown.title for shown in block if flag in shown.flags]
+        notes.append(f"Flagged in {', '.join(titles)}: {flag}.")
+    if any(cell.best for row in rows for cell in row):
+        notes.append("The best value of a column is bold.")
+    return Float([shown.title for shown in block], rows, notes)
+
+
+def findings(columns: Sequence[Shown]) -> list[str]:
+    """The best row in each of the first columns that have one."""
+    sentences = []
+    for shown in columns:
+        best = [row for row, cell in shown.entries.items() if cell.best]
+        if best:
+            value = shown.entries[best[0]]
+            sentences.append(f"{shown.title}: the best value is {value}, of {', '.join(best)}.")
+    return sentences[:_FINDINGS]
 
 
 def differences(columns: Columns) -> list[tuple[Any, ...]]:
@@ -139,28 +118,6 @@ def appendix(lines: Sequence[tuple[Any, ...]], baseline: str) -> dict[str, text.
     return {f"Differences from {baseline}": [header, *rows]} if rows else {}
 
 
-def findings(
-    rows: list[str], sets: Sequence[str], baseline: str, columns: list[Shown]
-) -> list[str]:
-    """What the table is, and the best row in each of its first columns of rates."""
-    sentences = []
-    for shown in columns:
-        cells = {row: cell for row, cell in (shown.cells or {}).items() if cell.is_rate}
-        if not cells or not shown.column.better:
-            continue
-        choose, end = (max, "highest") if shown.column.better == "higher" else (min, "lowest")
-        best = choose(cells, key=lambda row: cells[row].estimate.value)
-        value = text.cell(cells[best].estimate._asdict())
-        sentence = f"{shown.title}: {best} has the {end} value, {value}."
-        differing = [row for row in cells if cells[row].arrow]
-        if differing:
-            sentence += f" These rows differ significantly from {baseline}: {', '.join(differing)}."
-        elif any(cell.difference for cell in cells.values()):
-            sentence += f" No row differs significantly from {baseline}."
-        sentences.append(sentence)
-    return [f"This table compares {', '.join(rows)}, on {', '.join(sets)}.", *sentences[:_FINDINGS]]
-
-
 def untested(cells: Mapping[str, Cell], baseline: str) -> list[str]:
     """The rows that were measured beside the baseline, but not on its trials or seeds."""
     others = [row for row in cells if row != baseline and baseline in cells]
@@ -177,55 +134,35 @@ def notes_on_tests(columns: Columns, seeds: int, baseline: str, rows: Collection
     ]
     if baseline not in rows:
         return [*notes, f"Nothing is tested, since the baseline {baseline} is not a row."]
-    notes.append(
-        f"↑ and ↓ differ from {baseline} by a paired test at 5%, with Holm's correction within a "
-        "column."
-    )
-    columns = _of_rates(columns)
-    lacking = [name for name, cells in columns.items() if baseline not in cells]
+    notes.append(ARROWS.format(baseline))
+    rates = {
+        name: cells for name, cells in columns.items() if any(c.is_rate for c in cells.values())
+    }
+    lacking = [name for name, cells in rates.items() if baseline not in cells]
     if lacking:
         notes.append(f"Not tested, since {baseline} has no value: {', '.join(lacking)}.")
-    apart = dict.fromkeys(row for cells in columns.values() for row in untested(cells, baseline))
+    apart = dict.fromkeys(row for cells in rates.values() for row in untested(cells, baseline))
     if apart:
         notes.append(f"Not tested, for lack of shared trials: {', '.join(apart)}.")
     return notes
 
 
-def _of_rates(columns: Columns) -> Columns:
-    return {
-        name: cells for name, cells in columns.items() if any(c.is_rate for c in cells.values())
-    }
+def notes_on_flags(columns: Columns) -> list[str]:
+    """Of those that only some rows of a column have."""
+    rows: dict[str, dict[str, None]] = {}
+    for cells in columns.values():
+        common = common_flags(cells.values())
+        for row, cell in cells.items():
+            for flag in cell.flags:
+                if flag not in common:
+                    rows.setdefault(flag, {})[row] = None
+    return [f"Flagged for {', '.join(rows[flag])}: {flag}." for flag in rows]
 
 
-def notes_on_flags(columns: Columns, common: bool) -> list[str]:
-    """Where each flag holds: of those that are `common` to a whole column, or of the others."""
-    places: dict[tuple[str, str], list[str]] = {}
-    for name, cells in columns.items():
-        for flag in dict.fromkeys(flag for cell in cells.values() for flag in cell.flags):
-            having = [row for row, cell in cells.items() if flag in cell.flags]
-            lacking = [row for row in cells if row not in having]
-            if common and not lacking:
-                places.setdefault((flag, ""), []).append(name)
-            elif lacking and not common:
-                rows = ", ".join(having)
-                if len(having) > len(lacking):
-                    rows = f"every row but {', '.join(lacking)}"
-                places.setdefault((flag, f" for {rows}"), []).append(name)
-    notes = []
-    for (flag, rows), names in places.items():
-        where = "" if len(names) == len(_of_rates(columns)) else f" in {', '.join(names)}"
-        notes.append(f"Flagged{rows}{where}: {flag}.")
-    return notes
-
-
-def notes_on_audits(set_name: str, jobs: Sequence[Mapping[str, Any]]) -> list[str]:
-    """From each finished job's entries in its metrics.json."""
+def notes_on_audits(set_name: str, audits: Sequence[Mapping[str, Any]]) -> list[str]:
+    """From each finished audit's entries in its metrics.json."""
     uploads, updates, sealed = (
-        [
-            entries[part]
-            for entries in jobs
-            if part in entries and "Audit" in entries[part]["settings"]
-        ]
+        [entries[part] for entries in audits if part in entries]
         for part in ("upload", "updates", "templates")
     )
     notes = []

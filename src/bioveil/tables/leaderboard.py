@@ -8,9 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+import pandas as pd
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
 from bioveil import files, rates
 from bioveil._progress import progress
@@ -23,7 +23,7 @@ from bioveil.results import environment
 from bioveil.runs.jobs import Job, Resources
 from bioveil.runs.spec import RunSpec
 from bioveil.tables.definition import LEAKS, SEALED, TEACHER, Definition
-from bioveil.tables.table import Costs, Source, Table
+from bioveil.tables.table import Source, Table
 
 COST_FORMAT = 1
 BYTES, MILLISECONDS = "upload bytes", "client ms"
@@ -36,12 +36,7 @@ _GALLERY = 1000  # where the table's set names no people
 
 @dataclass(frozen=True)
 class Audits:
-    """How a table audits its rows.
-
-    Attributes:
-        models: The fingerprints of the `judge` and `attacker`, whose files may be replaced.
-        data: The folder of data sets, if the command names one.
-    """
+    """How a table audits its rows. `models` has the judge's and the attacker's fingerprints."""
 
     set_name: str
     options: AuditOptions
@@ -73,7 +68,9 @@ class Audits:
                 )
         named = {role: source_of(given[role]) for role in ("judge", "attacker") if given.get(role)}
         # A palm run has a model for each client, and the audit chooses among them.
-        models = {role: _fingerprint(source) for role, source in named.items() if faces}
+        models = {
+            role: load_recognizer(named[role], kind="face").fingerprint for role in named if faces
+        }
         others = {
             "attacker": models.get("attacker"),
             TEACHER: first.model_options.get("fingerprint"),
@@ -137,20 +134,15 @@ class Audits:
         )
 
 
-def _fingerprint(source: Any) -> str:
-    return load_recognizer(source, kind="face").fingerprint
-
-
-def costs(table: Table) -> Costs | None:
-    """From the table's cost.json, which is measured anew for all rows if it lacks one of them."""
-    if not table.definition.needs("cost"):
-        return None
-    finished = {row: source for row, source in table.rows.items() if source.is_finished()}
-    chosen = {row: source.job.run.source.checkpoint() for row, source in finished.items()}
+def costs(table: Table) -> tuple[list[pd.DataFrame], list[str]]:
+    """The clients' rates and their notes, from cost.json. All are timed anew if it lacks one."""
+    sources = table.sources if table.definition.needs("cost") else []
+    fits = {fit.row: fit for fit in sources if fit.job.spec and fit.seed == 0 and fit.is_finished()}
+    chosen = {row: fit.job.run.source.checkpoint() for row, fit in fits.items()}
     checkpoints = {row: path for row, path in chosen.items() if path}
     if not checkpoints:
-        return None
-    entry = next(iter(finished.values())).entries().get(table.sets[0], {})
+        return [], []
+    entry = fits[next(iter(checkpoints))].entries().get(table.sets[0], {})
     people = entry.get("identities") or _GALLERY
     stamps = {row: [str(path), path.stat().st_mtime_ns] for row, path in checkpoints.items()}
     subject, path = {"gallery": people, "checkpoints": stamps}, table.folder / "cost.json"
@@ -162,10 +154,6 @@ def costs(table: Table) -> Costs | None:
     for row, measured in record["rows"].items():
         numbers = {f"{table.sets[0]}/{name}": rates.plain(measured[name]) for name in measured}
         frames += [rates.tidy(row, numbers, seed=seed) for seed in range(table.seeds)]
-    return Costs(rates.joined(frames), _notes(record, people))
-
-
-def _notes(record: dict[str, Any], people: int) -> list[str]:
     notes = [
         "Bytes are those of one face's upload as the client makes it, uncompressed. The rates also "
         f"use the upload of its mirror image. Milliseconds are the median of {_TIMED} calls, on "
@@ -178,54 +166,44 @@ def _notes(record: dict[str, Any], people: int) -> list[str]:
             f"people. It also receives {sealed['received']:,} bytes for each face, and exchanges "
             f"{sealed['setup']:,} once a session. Its time leaves out the waits for the server."
         )
-    return notes
+    return frames, notes
 
 
-@torch.no_grad()
 def _on_one_thread(checkpoints: dict[str, Path], people: int) -> dict[str, Any]:
-    threads, rows = torch.get_num_threads(), {}
+    threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        with torch.random.fork_rng(devices=[]):  # a protection's noise draws from the caller's
-            for row in progress(list(checkpoints), "timing the clients", unit="row"):
-                path = checkpoints[row]
-                rows[row] = _time_sealed(path, people) if row == SEALED else _time_upload(path)
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):  # noise draws from the caller's
+            listed = progress(list(checkpoints), "timing the clients", unit="row")
+            rows = {row: _timed(checkpoints[row], people if row == SEALED else 0) for row in listed}
         return {"hardware": environment.hardware(), "rows": rows}
     finally:
         torch.set_num_threads(threads)
 
 
-def _face(size: int) -> Tensor:
-    return torch.from_numpy(square_pixels(draw_face(0, 0), size))[None]
-
-
-def _time_upload(checkpoint: Path) -> dict[str, float]:
+def _timed(checkpoint: Path, people: int) -> dict[str, float]:
+    """With `people` in a gallery, the client embeds the face and searches that in secret."""
     model: Any = load_recognizer(checkpoint, kind="face")
-    protection, face = model.network.client_side(), _face(model.size)
+    face = torch.from_numpy(square_pixels(draw_face(0, 0), model.size))[None]
+    if not people:
+        protection = model.network.client_side()
 
-    def upload() -> Any:
-        # Not its `upload`, which repeats a random protection in order to seed it.
-        return protection.send(protection.encode(face), None)
+        def upload() -> Any:
+            # Not its `upload`, which repeats a random protection in order to seed it.
+            return protection.send(protection.encode(face), None)
 
-    return {BYTES: upload().nbytes, MILLISECONDS: _median(upload)}
-
-
-def _time_sealed(checkpoint: Path, people: int) -> dict[str, float]:
-    """The client embeds the face and searches in secret. The gallery's content costs nothing."""
+        return {BYTES: upload().nbytes, MILLISECONDS: _median(upload)}
     from bioveil.audit.sealed import session  # CrypTen is slow to import
 
-    model = load_recognizer(checkpoint, kind="face")
-    embed = partial(model.embed, _face(model.size))
-    query = embed()
-    gallery = torch.randn(people, query.shape[1], generator=torch.Generator().manual_seed(0))
-    with session(F.normalize(gallery), 0.5) as (client, link):
+    query = model.embed(face)
+    with session(F.normalize(torch.randn(people, query.shape[1])), 0.5) as (client, link):
         setup, before = link.bytes, link.sent
         client.decisions(query)
         sent = link.sent - before
         traffic = {BYTES: sent, "received": link.bytes - setup - sent, "setup": setup}
         # The other parties are threads of this process, so the clock is this thread's alone.
         searching = _median(partial(client.decisions, query), time.thread_time)
-    return traffic | {MILLISECONDS: searching + _median(embed)}
+    return traffic | {MILLISECONDS: searching + _median(partial(model.embed, face))}
 
 
 def _median(work: Callable[[], object], clock: Callable[[], float] = time.perf_counter) -> float:

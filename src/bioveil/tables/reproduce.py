@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -49,58 +50,32 @@ class Request:
 
 def run(request: Request, launch: Launch, show: Callable[[str], object]) -> pd.DataFrame:
     """Run or submit what the tables lack, and return the lines of their table.csv."""
-    command = (
-        shlex.join(["bioveil", *launch.command]) if launch.command else "bioveil.api.reproduce"
-    )
-    tables = plan(request, command)
+    command = ["bioveil", *launch.command] if launch.command else ["bioveil.api.reproduce"]
+    tables = plan(request, shlex.join(command))
     jobs = [job for table in tables for job in table.jobs]
     name = f"{Path(request.table).stem}-{request.scale}".lower()
     message = launch.hand_over(name, jobs, request.out / "slurm")
     if message:
         show(message)
-        return _stacked([table.lines(table.columns()) for table in tables])
+        return pd.concat(table.lines(table.columns()) for table in tables)
     launch.run(jobs, lambda: [table.write() for table in tables])
-    texts, lines, empty = [], [], []
-    for table in tables:
-        costs = leaderboard.costs(table)
-        texts.append(f"{table.write(costs).text()}\nThe files are in {table.folder}.")
-        columns = table.columns(costs)
-        lines.append(table.lines(columns))
-        # Only the runs can show what a user's own scorer calls its rates.
-        empty += [name for name in columns if table.definition.file and not columns[name]]
+    texts, lines = zip(*(table.write(*leaderboard.costs(table)) for table in tables), strict=True)
     show("\n\n".join(texts))
     require_finished(jobs)
-    if empty:
+    # Only the runs can show what a user's own scorer calls its rates.
+    empty = set(lines[0].query("paper.isna()")["column"]) - set(
+        lines[0].query("seeds > 0")["column"]
+    )
+    if tables[0].definition.file and empty:
         raise BioveilError(
-            f"Every run has finished, but none gave {', '.join(empty)}. A run's report.html shows "
-            "what it has."
+            f"Every run has finished, but none gave {', '.join(sorted(empty))}. A run's "
+            "report.html shows what it has."
         )
-    return _stacked(lines)
-
-
-def _stacked(lines: list[pd.DataFrame]) -> pd.DataFrame:
     return pd.concat(lines).drop_duplicates(ignore_index=True)
 
 
 def plan(request: Request, command: str = "") -> list[Table]:
     """Every option and data set is checked here, before anything trains."""
-    request, varied = _checked(request)
-    definitions = [varied.definition()] if varied else _definitions(request)
-    # Under `all`, both face tables name the benchmarks of both, so that they share their jobs.
-    located = _benchmarks([table for table in definitions if table.kind == "face"], request)
-    planner, tables, faults = Planner(request.out), [], []
-    for definition in definitions:
-        try:
-            tables.append(_Planning(definition, request, planner, located, varied).table(command))
-        except BioveilError as error:
-            faults.append(str(error))
-    if faults:
-        raise BioveilError("\n".join(dict.fromkeys(faults)))
-    return tables
-
-
-def _checked(request: Request) -> tuple[Request, frontier.Frontier | None]:
-    """The request with the audit's options alone in `effort`, and what the frontier varies."""
     require_at_least("--", 1, seeds=request.seeds)
     name, scale = request.table.lower(), request.scale.lower()
     if scale not in SCALES:
@@ -110,22 +85,43 @@ def _checked(request: Request) -> tuple[Request, frontier.Frontier | None]:
             "--scale adapted needs --teacher, a pretrained model, and no other does."
         )
     effort = {option: value for option, value in request.effort.items() if value is not None}
-    given = {option: effort.pop(option) for option in _OF_THE_FRONTIER if option in effort}
-    request = replace(request, scale=scale, effort=effort)
-    if name != FRONTIER:
-        if given:
-            raise BioveilError(f"--{next(iter(given))} is an option of {FRONTIER}.")
-        return replace(request, table=ALL) if name == ALL else request, None
-    varied, rows = frontier.Frontier.of(scale, **given), [row.lower() for row in request.rows]
-    if len(request.sets) > 1 or request.baseline or frontier.JUDGE in rows:
-        raise BioveilError(f"{name} takes one set, and {frontier.JUDGE} is its baseline and judge.")
-    if SEALED in rows:
-        raise BioveilError(f"The row {SEALED} has no option to vary.")
-    if request.overrides.get(varied.option):
-        flag = "--budgets" if varied.option == frontier.NOISE else "--values"
-        raise BioveilError(f"{flag} sets --{varied.option} here.")
+    varied = {option: effort.pop(option) for option in _OF_THE_FRONTIER if option in effort}
+    request = replace(
+        request, table=ALL if name == ALL else request.table, scale=scale, effort=effort
+    )
+    if name == FRONTIER:
+        request, definitions = _frontier(request, *frontier.varied(**varied))
+    elif varied:
+        raise BioveilError(f"--{next(iter(varied))} is an option of {FRONTIER}.")
+    else:
+        definitions = _definitions(request)
+    # Under `all`, both face tables name the benchmarks of both, so that they share their jobs.
+    located = _benchmarks([table for table in definitions if table.kind == "face"], request)
+    planner, tables, faults = Planner(request.out), [], []
+    for definition in definitions:
+        try:
+            tables.append(_Planning(definition, request, planner, located).table(command))
+        except BioveilError as error:
+            faults.append(str(error))
+    if faults:
+        raise BioveilError("\n".join(dict.fromkeys(faults)))
+    return tables
+
+
+def _frontier(
+    request: Request, option: str, values: Sequence[Any]
+) -> tuple[Request, list[Definition]]:
+    """The request for its points, and its table."""
+    if len(request.sets) > 1 or request.baseline or request.overrides.get(option):
+        raise BioveilError(
+            f"{FRONTIER} takes one set and no --baseline, and sets --{option} itself."
+        )
+    changes = request.overrides | ({"model.teacher": request.teacher} if request.teacher else {})
+    table = frontier.definition(
+        request.rows or frontier.ROWS, request.scale, changes, option, values
+    )
     baseline = TEACHER if request.teacher else frontier.JUDGE
-    return replace(request, rows=[baseline, *(request.rows or frontier.ROWS)]), varied
+    return replace(request, rows=[baseline, *table.points]), [table]
 
 
 def _definitions(request: Request) -> list[Definition]:
@@ -133,11 +129,9 @@ def _definitions(request: Request) -> list[Definition]:
     named = [Definition.named(name, request.scale) for name in names]
     tables = [table for table in named if request.scale in table.sets]
     if not tables:
-        hint = " The scale adapted is for faces." if request.scale == "adapted" else ""
-        raise BioveilError(
-            f"{request.table} has no sets at the scale {request.scale}. Choose from "
-            f"{', '.join(named[0].sets)}.{hint}"
-        )
+        hint = " The scale adapted is for faces." if request.teacher else ""
+        scales = ", ".join(named[0].sets)
+        raise BioveilError(f"{request.table} has sets only at the scales {scales}.{hint}")
     if request.table != ALL:
         return tables
     if request.sets or request.baseline:
@@ -171,7 +165,7 @@ def _rows(table: Definition, request: Request) -> dict[str, Options]:
 
 
 def _sets(table: Definition, request: Request) -> dict[str, str]:
-    """Each set as it was typed, by its name."""
+    """By each set's name, that name with any .bin that was asked for."""
     if request.sets and request.scale == "demo":
         raise BioveilError("The demo has synthetic data only, so it takes no --sets.")
     sets = {}
@@ -179,7 +173,8 @@ def _sets(table: Definition, request: Request) -> dict[str, str]:
         if not re.fullmatch(r"\w[\w.-]*", typed):
             raise BioveilError(f"A set is a folder's name in --data, such as lfw, not {typed!r}.")
         name = typed.lower().removesuffix(".bin")
-        sets[benchmarks.protocol_of(name) if table.needs("pairs") else name] = typed
+        name = benchmarks.protocol_of(name) if table.needs("pairs") else name
+        sets[name] = f"{name}.bin" if typed.lower().endswith(".bin") else name
     return sets
 
 
@@ -194,9 +189,9 @@ def _benchmarks(tables: list[Definition], request: Request) -> dict[str, str]:
     for table in tables if request.scale != "demo" else []:
         strict = _must_fill(table, request) or table.needs("audit")
         for name, typed in _sets(table, request).items():
-            options = (f"data.benchmarks.{key}" for key in (name, table.folder_of(name)))
+            options = (f"data.benchmarks.{key}" for key in (name, benchmarks.folder_of(name)))
             if not request.overrides.get(*options):
-                located |= coverage.locate(table, data_root(request.data), typed, name, strict)
+                located |= coverage.locate(data_root(request.data), typed, strict)
     return located
 
 
@@ -204,45 +199,25 @@ class _Planning:
     """The jobs of one table."""
 
     def __init__(
-        self,
-        definition: Definition,
-        request: Request,
-        planner: Planner,
-        located: dict[str, str],
-        varied: frontier.Frontier | None,
+        self, definition: Definition, request: Request, planner: Planner, located: dict[str, str]
     ) -> None:
         self.definition, self.request, self.planner = definition, request, planner
-        self.located, self.varied = located, varied
         self.rows, self.sets = _rows(definition, request), list(_sets(definition, request))
-        self.taken: dict[Path, str] = {}
+        self.data = self._data(located)
+        self.jobs: dict[tuple[str, int], list[Job]] = {}  # by row and seed
 
     def table(self, command: str) -> Table:
-        definition, request, baseline = self.definition, self.request, self._baseline()
-        fits, curves = [], {}
-        for row in self.rows:
-            if self.varied and row != baseline:
-                curves[row] = self.varied.names(row)
-                fits += self._points(self.varied, row)
-            else:
-                fits += self._fits(row)
-        first = [fit.job for fit in fits if (fit.row, fit.seed) == (fits[0].row, 0)]
-        specs = [job.spec for job in first if job.spec]
-        covered = coverage.check(definition, self.sets, specs, _must_fill(definition, request))
-        sources = [*fits, *self._audits(fits, specs[0], baseline)]
-        folder = request.out / f"{definition.name}-{request.scale}"
-        changes = request.overrides.arguments()
-        return Table(
-            definition,
-            request.scale,
-            self.sets,
-            baseline,
-            sources,
-            folder,
-            command,
-            changes,
-            covered,
-            curves,
-        )
+        table, request, baseline = self.definition, self.request, self._baseline()
+        places = product(self.rows, range(request.seeds))
+        fits = [Source(row, seed, job) for row, seed in places for job in self._jobs(row, seed)]
+        specs = [job.spec for job in self.jobs[fits[0].row, 0] if job.spec]
+        covered = coverage.check(table, self.sets, specs, _must_fill(table, request))
+        sources = [*fits, *self._audits(fits, specs[0])]
+        folder = request.out / f"{table.name}-{request.scale}"
+        if request.overrides.values:
+            changed = f"Changed from that scale: {' '.join(request.overrides.arguments())}."
+            table = replace(table, notes=[*table.notes, changed])
+        return Table(table, request.scale, self.sets, baseline, sources, folder, command, covered)
 
     def _baseline(self) -> str:
         table, asked = self.definition, self.request.baseline
@@ -255,89 +230,70 @@ class _Planning:
                 return name
         raise BioveilError(f"--baseline {asked} is none of the rows: {', '.join(self.rows)}.")
 
-    def _options(self, row: str, seed: int) -> dict[str, Options]:
-        """Of the row's runs, by what their names end in. A palm set trains as well as tests."""
-        request, kind = self.request, self.definition.kind
-        data: dict[str, dict[str, Any]] = {"": {}}
-        start = self.definition.start(request.scale)
-        start |= Options.of(KINDS[kind].unprotected) if row == _JUDGE else self.rows[row]
-        if request.scale != "demo":
-            start |= {"data.root": data_root(request.data).absolute()}
-            data = {"": {"data.benchmarks": self.located}} if kind == "face" else self._palm_sets()
-        runs = {}
-        for ending, values in data.items():
-            options = start | values | request.overrides | {"seed_everything": seed}
-            if request.teacher and row == TEACHER:
-                options = options.without("model") | {"model.source": request.teacher}
-            elif request.teacher:
-                options |= {"model.teacher": request.teacher}
-            runs[ending + (f", seed {seed}" if request.seeds > 1 else "")] = options
-        return runs
-
-    def _palm_sets(self) -> dict[str, dict[str, Any]]:
-        usual = _PALMS_OF_THE_SCALE.get(self.request.scale)
-        if self.sets == [usual]:
+    def _data(self, located: dict[str, str]) -> dict[str, dict[str, Any]]:
+        """The options of a row's runs, by what their names end in. A palm set has its own run."""
+        if self.request.scale == "demo":
             return {"": {}}
+        root = {"data.root": data_root(self.request.data).absolute()}
+        usual = _PALMS_OF_THE_SCALE.get(self.request.scale)
+        if self.definition.kind == "face":
+            return {"": root | {"data.benchmarks": located}}
+        if self.sets == [usual]:
+            return {"": root}
         clients = {name: {} if name == usual else {"data.clients": None} for name in self.sets}
-        return {f" on {name}": {"data.layout": name} | clients[name] for name in self.sets}
+        return {f" on {name}": root | {"data.layout": name} | clients[name] for name in self.sets}
 
     def _jobs(self, row: str, seed: int) -> list[Job]:
-        jobs = []
-        for ending, options in self._options(row, seed).items():
-            name = row + ending
-            try:
-                job = self.planner.training(name, options)
-            except BioveilError as error:
-                hint = " --sets chooses the data sets." if len(self.sets) > 1 else ""
-                raise BioveilError(f"For {name}: {error}{hint}") from error
-            jobs.append(job)
-            if row == SEALED:
-                continue
-            if packaged_row(row, self.definition.kind) and job.spec and job.spec.method != row:
-                raise BioveilError(
-                    f"The options turn the row {row} into {job.spec.method}. Give that a "
-                    "config file."
-                )
-            other = self.taken.setdefault(job.run.path, name)
-            if other != name:
-                raise BioveilError(f"With these options, {name} is the same run as {other}.")
-        return jobs
+        first = self.jobs.get((row, 0))
+        if first and first[0].spec and first[0].spec.model_class is Untrained:
+            return first  # no seed changes a hand-crafted code
+        self.jobs[row, seed] = [self._job(row, seed, ending) for ending in self.data]
+        return self.jobs[row, seed]
 
-    def _fits(self, row: str) -> list[Source]:
-        first = self._jobs(row, 0)
-        # No seed changes a hand-crafted code, so one run stands for all.
-        is_fixed = first[0].spec and first[0].spec.model_class is Untrained
-        sources = []
-        for seed in range(self.request.seeds):
-            jobs = first if is_fixed or seed == 0 else self._jobs(row, seed)
-            sources += [Source(row, seed, job) for job in jobs]
-        return sources
+    def _job(self, row: str, seed: int, ending: str) -> Job:
+        table, request = self.definition, self.request
+        name = row + ending + (f", seed {seed}" if request.seeds > 1 else "")
+        options = table.start(request.scale) | self.rows.get(
+            row, Options.of(KINDS[table.kind].unprotected)
+        )
+        options |= Options() | self.data[ending] | request.overrides | {"seed_everything": seed}
+        options |= table.points.get(row, {})
+        if request.teacher and row == TEACHER:
+            options = options.without("model") | {"model.source": request.teacher}
+        elif request.teacher:
+            options |= {"model.teacher": request.teacher}
+        before = self.jobs[table.fine_tuned[row], seed] if row in table.fine_tuned else []
+        options |= [("start_from", job.training.run.path) for job in before]
+        try:
+            job = self.planner.training(name, options, needs=before)
+        except BioveilError as error:
+            hint = " --sets chooses the data sets." if len(self.sets) > 1 else ""
+            raise BioveilError(f"For {name}: {error}{hint}") from error
+        method = job.spec and job.spec.method
+        if packaged_row(row, table.kind) not in (None, SEALED, method):
+            raise BioveilError(
+                f"The options turn the row {row} into {method}. Give that a config file."
+            )
+        for (other, _), jobs in self.jobs.items():
+            if job in jobs and SEALED not in (row, other):
+                raise BioveilError(f"With these options, {name} is the same run as {job.name}.")
+        return job
 
-    def _points(self, varied: frontier.Frontier, row: str) -> list[Source]:
-        sources = []
-        for seed in range(self.request.seeds):
-            ((ending, options),) = self._options(row, seed).items()
-            jobs = varied.points(self.planner, row, options, ending)
-            sources += [
-                Source(name, seed, job) for name, job in zip(varied.names(row), jobs, strict=True)
-            ]
-        return sources
-
-    def _audits(self, fits: list[Source], first: RunSpec, baseline: str) -> list[Source]:
+    def _audits(self, fits: list[Source], first: RunSpec) -> list[Source]:
         table, request = self.definition, self.request
         if not table.needs("audit"):
             if request.effort:
+                option = next(iter(request.effort))
                 raise BioveilError(
-                    f"--{next(iter(request.effort))} is for a table that audits its rows, such as "
-                    f"leaderboard or {FRONTIER}."
+                    f"--{option} is for a table that audits its rows, as leaderboard does."
                 )
             return []
         given, judges = table.audit | request.effort, {}
         if request.teacher and not given.get("judge"):
             raise BioveilError("At the adapted scale, name a second pretrained model with --judge.")
         audits = leaderboard.Audits.of(table, self.sets, given, first, request.data)
-        if self.varied and not given.get("judge"):
-            judges = {fit.seed: fit.job for fit in fits if fit.row == baseline}
+        if table.curves and not given.get("judge"):
+            judges = {fit.seed: fit.job for fit in fits if fit.row == frontier.JUDGE}
         elif not given.get("judge"):
             # One judge for all, which the unprotected row cannot be if it is attacked itself.
             judges = dict.fromkeys(range(request.seeds), self._jobs(_JUDGE, _JUDGES_SEED)[0])

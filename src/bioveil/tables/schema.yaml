@@ -56,7 +56,5 @@ properties:
       required: [config]
       additionalProperties: false
       properties: {config: *text, options: {type: object, propertyNames: *text}}
-  folders: *texts
-  bins: *texts
   paper_columns: *names
   paper: {type: object, additionalProperties: {type: array, items: {type: [number, "null"]}}}

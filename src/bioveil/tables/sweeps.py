@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import pandas as pd
+
 from bioveil import files, rates
 from bioveil.errors import BioveilError, require_at_least
 from bioveil.metrics.protocols import flagged
@@ -27,9 +29,8 @@ _MOST_PLOTTED = 40
 
 
 class Trial(NamedTuple):
-    """`row` names it in the DataFrame of rates. One whose options were refused has no source."""
+    """One whose options were refused has no source."""
 
-    row: str
     parameters: Parameters
     source: Source | None
     refusal: str | None = None
@@ -37,15 +38,12 @@ class Trial(NamedTuple):
     def value(self, metric: str) -> float | None:
         if not self.source or not self.source.is_finished():
             return None
-        values = _values(self.source)
-        if metric not in values:
-            raise BioveilError(f"No trial gives {metric}. Its rates are {', '.join(values)}.")
-        return values[metric]
-
-    @property
-    def label(self) -> str:
-        values = self.parameters.values()
-        return ", ".join(f"{v:.3g}" if isinstance(v, float) else str(v) for v in values)
+        frame = self.source.frame()
+        if metric not in rates.named(frame):
+            raise BioveilError(
+                f"No trial gives {metric}. Its rates are {', '.join(rates.named(frame))}."
+            )
+        return float(frame.loc[frame["set"] + "/" + frame["rate"] == metric, "value"].iloc[0])
 
 
 def run(
@@ -123,93 +121,84 @@ def _jobs(trials: Sequence[Trial]) -> list[Job]:
 
 def _trial(sweep: Sweep, planner: Planner, number: int, parameters: Parameters) -> Trial:
     typed = {name: str(value) for name, value in parameters.items()}  # as W&B's agent does
-    row, name = str(number), " ".join(f"{name}={value}" for name, value in typed.items())
-    try:
-        job = _job(sweep, planner, name, sweep.options | typed)
-    except BioveilError as error:
-        print(f"Refused {name}: {error}", file=sys.stderr)
-        return Trial(row, parameters, None, str(error))
-    return Trial(row, parameters, Source(row, 0, job))
-
-
-def _job(sweep: Sweep, planner: Planner, name: str, options: Options) -> Job:
+    name, options = " ".join(f"{name}={typed[name]}" for name in typed), sweep.options | typed
     if options.get("out", "set"):
         raise BioveilError("A trial has a folder of its own, and scores val: drop --out and --set.")
-    if sweep.command == "fit":
-        return planner.training(name, options | {"evaluate": "val"})
-    training = options.where(lambda option: not is_scoring(option)) | {"evaluate": "val"}
-    source = sweep.source or planner.training("the run to rescore", training)
-    return planner.rescoring(name, source, Options() | options.where(is_scoring).values)
-
-
-def _values(source: Source) -> dict[str, float]:
-    """Of its rates, by their whole names."""
-    frame = source.frame().query("resampled != ''")
-    return dict(zip(frame["set"] + "/" + frame["rate"], frame["value"], strict=True))
+    try:
+        if sweep.command == "fit":
+            job = planner.training(name, options | {"evaluate": "val"})
+        else:
+            training = options.where(lambda option: not is_scoring(option)) | {"evaluate": "val"}
+            source = sweep.source or planner.training("the run to rescore", training)
+            job = planner.rescoring(name, source, Options() | options.where(is_scoring).values)
+    except BioveilError as error:
+        print(f"Refused {name}: {error}", file=sys.stderr)
+        return Trial(parameters, None, str(error))
+    return Trial(parameters, Source(str(number), 0, job))
 
 
 def write_ranking(sweep: Sweep, trials: Sequence[Trial], command: str, folder: Path) -> Document:
-    """ranking.csv and its kin. The refused and the unfinished come last."""
-    ranks = _ranks(sweep, trials)
-    trials = sorted(trials, key=lambda trial: ranks.get(trial.row, len(trials) + 1))
-    sources = [trial.source for trial in trials if trial.source and trial.row in ranks]
-    frame = rates.joined(source.frame() for source in sources)
-    columns = rates.pivot(frame, _beside(sweep.metric, sources), trials[0].row)
+    """The refused and the unfinished come last. A trial's row is its number."""
+    values = pd.Series([trial.value(sweep.metric) for trial in trials], dtype=float).rename(str)
+    ranks = values.rank(method="min", ascending=not sweep.maximise).astype("Int64")
+    ranks = ranks.sort_values(kind="stable")
+    order = {row: trials[int(row)] for row in ranks.index}
+    sources = {
+        row: trial.source for row, trial in order.items() if trial.source and pd.notna(ranks[row])
+    }
+    frame = rates.joined(source.frame() for source in sources.values())
+    columns = rates.pivot(frame, _beside(sweep.metric, frame), ranks.index[0])
     flags = layout.common_flags(columns[sweep.metric].values())
-    short = [name.rpartition(".")[2] for name in trials[0].parameters]
 
-    table = [["Rank", *short, *(flagged(name, flags) for name in columns)]]
-    for trial in trials:
-        rank = ranks.get(trial.row, "refused" if trial.refusal else "unfinished")
-        cells = [cells.get(trial.row) for cells in columns.values()]
-        texts = [
-            layout.cell_text(cell, [flag for flag in cell.flags if flag not in flags])
-            if cell
-            else ""
-            for cell in cells
-        ]
-        table.append([str(rank), *map(str, trial.parameters.values()), *texts])
-    apart = [str(ranks[row]) for row in layout.untested(columns[sweep.metric], trials[0].row)]
-    document = Document(_title(sweep), _notes(sweep, apart), [table])
-    document.listings = {"command": command, "sweep": sweep.for_wandb()} | listings(sources)
-    document.findings = [f"This sweep ranks {len(ranks)} trials by {rates.readable(sweep.metric)}."]
-    if ranks:
-        document.findings.append(f"The first has {trials[0].label}.")
-        labels = {t.row: f"{ranks[t.row]}. {t.label}" for t in trials[: len(ranks)][:_MOST_PLOTTED]}
+    lines = pd.DataFrame([trial.parameters for trial in order.values()], ranks.index, dtype=object)
+    texts = lines.map(str).rename(columns=lambda name: name.rpartition(".")[2])
+    labels = {row: f"{ranks[row]}. {', '.join(texts.loc[row])}" for row in sources}
+    states = {row: "refused" if trial.refusal else "unfinished" for row, trial in order.items()}
+    texts.insert(0, "Rank", ranks.astype(object).fillna(states), allow_duplicates=True)
+    lines.insert(0, "rank", ranks)
+    for name, cells in columns.items():
+        remarks = {row: [flag for flag in cells[row].flags if flag not in flags] for row in cells}
+        texts[flagged(name, flags)] = {
+            row: str(layout.entry(cells[row], remarks[row])) for row in cells
+        }
+        for place, end in enumerate(["", " low", " high"]):
+            lines[name + end] = {row: cell.estimate[place] for row, cell in cells.items()}
+    lines["flags"] = {row: ", ".join(cell.flags) for row, cell in columns[sweep.metric].items()}
+    lines["run"] = {row: str(source.job.run.path) for row, source in sources.items()}
+
+    apart = [str(ranks[row]) for row in layout.untested(columns[sweep.metric], ranks.index[0])]
+    where = sweep.source.path.name if sweep.source else sweep.scale and f"{sweep.scale} scale"
+    title = f"Sweep {sweep.name}, {where}" if where else f"Sweep {sweep.name}"
+    table = [list(texts), *texts.astype(object).fillna("").map(str).to_numpy().tolist()]
+    document = Document(title, _notes(sweep, apart), [table])
+    document.listings = {"command": command, "sweep": sweep.for_wandb()} | listings(
+        sources.values()
+    )
+    document.findings = [
+        f"This sweep ranks {len(sources)} trials by {rates.readable(sweep.metric)}."
+    ]
+    if sources:
+        document.findings.append(f"The first has {sources[ranks.index[0]].job.name}.")
+        document.figures = [folder / "ranking.png"]
         series = {
-            name: {label: cells[row].estimate for row, label in labels.items() if row in cells}
+            name: {labels[row]: cells[row] for row in list(cells)[:_MOST_PLOTTED]}
             for name, cells in columns.items()
         }
-        document.figures = [folder / "ranking.png"]
-        title = flagged(f"{document.title}: {', '.join(short)}", flags)
-        plots.intervals(document.figures[0], title, series)
-    _write_csv(folder / "ranking.csv", trials, ranks, columns)
+        varied = ", ".join(table[0][1 : -len(columns)])
+        plots.intervals(document.figures[0], flagged(f"{title}: {varied}", flags), series)
+    files.write_frame(folder / "ranking.csv", lines)
     files.write_text(folder / "ranking.md", document.markdown())
     files.write_text(folder / "report.html", document.html())
     return document
 
 
-def _ranks(sweep: Sweep, trials: Sequence[Trial]) -> dict[str, int]:
-    """Of the finished trials, from 1. Equal values share their rank."""
-    values = {trial.row: trial.value(sweep.metric) for trial in trials}
-    sign = -1 if sweep.maximise else 1
-    losses = {row: sign * value for row, value in values.items() if value is not None}
-    ordered = sorted(losses.values())
-    return {row: ordered.index(loss) + 1 for row, loss in losses.items()}
-
-
-def _beside(metric: str, sources: Sequence[Source]) -> dict[str, tuple[str, str]]:
+def _beside(metric: str, frame: pd.DataFrame) -> dict[str, tuple[str, str]]:
     """The metric, then the same rate under other conditions, such as own-key beside stolen-key."""
     ending, depth = f"/{metric.rpartition('/')[2]}", metric.count("/")
-    names = [name for source in sources for name in _values(source)]
-    alike = [name for name in names if name.endswith(ending) and name.count("/") == depth]
+    alike = [
+        name for name in rates.named(frame) if name.endswith(ending) and name.count("/") == depth
+    ]
     return {name: name.partition("/")[::2] for name in (metric, *alike)}
-
-
-def _title(sweep: Sweep) -> str:
-    if sweep.source:
-        return f"Sweep {sweep.name}, {sweep.source.path.name}"
-    return f"Sweep {sweep.name}, {sweep.scale} scale" if sweep.scale else f"Sweep {sweep.name}"
 
 
 def _notes(sweep: Sweep, untested_ranks: Sequence[str]) -> list[str]:
@@ -218,8 +207,7 @@ def _notes(sweep: Sweep, untested_ranks: Sequence[str]) -> list[str]:
         f"Ranked by {sweep.metric}, the {'highest' if sweep.maximise else 'lowest'} first, on "
         "validation identities: the first's rate is optimistic, and none is a benchmark's or says "
         "anything of privacy.",
-        "Percent [95% interval]. ↑ and ↓ differ from the first by a paired test at 5%, with Holm's "
-        "correction within a column.",
+        f"Percent [95% interval]. {layout.ARROWS.format('the first')}",
     ]
     if "early_terminate" in sweep.content:
         notes.append("Every trial ran to its end, since only W&B's agent follows early_terminate.")
@@ -227,20 +215,3 @@ def _notes(sweep: Sweep, untested_ranks: Sequence[str]) -> list[str]:
         places = ", ".join(untested_ranks)
         notes.append(f"Scored on other data than the first, so not comparable or tested: {places}.")
     return notes
-
-
-def _write_csv(
-    path: Path, trials: Sequence[Trial], ranks: dict[str, int], columns: rates.Columns
-) -> None:
-    ends = [name + end for name in columns for end in ("", " low", " high")]
-    lines = []
-    for trial in trials:
-        line = [ranks.get(trial.row), *trial.parameters.values()]
-        cells = [cells.get(trial.row) for cells in columns.values()]
-        for cell in cells:
-            line += cell.estimate[:3] if cell else [None] * 3
-        if cells[0] and trial.source:
-            lines.append([*line, ", ".join(cells[0].flags), str(trial.source.job.run.path)])
-        else:
-            lines.append([*line, None, None])
-    files.write_rows(path, ["rank", *trials[0].parameters, *ends, "flags", "run"], lines)

@@ -2,22 +2,26 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain, product
 from pathlib import Path
 from string import ascii_lowercase
-from typing import Any, NamedTuple
+from typing import Any
 
 import pandas as pd
 
 from bioveil import files, rates
 from bioveil.callbacks.scoring import palm_plots
 from bioveil.metrics.protocols import flagged
-from bioveil.rates import Cell, Columns
-from bioveil.reports import documents, latex, plots
+from bioveil.rates import Columns
+from bioveil.reports import documents, plots
+from bioveil.reports.documents import Entry
 from bioveil.results.records import read_metrics
 from bioveil.runs.jobs import Job
 from bioveil.tables import layout
 from bioveil.tables.coverage import Coverage
-from bioveil.tables.definition import Column, Definition
+from bioveil.tables.definition import TEACHER, Column, Definition
+from bioveil.tables.layout import Shown, Slot
 
 TABLE_FORMAT = 1
 
@@ -58,22 +62,9 @@ class Source:
         return {name: scored[name] for name in self.job.sets if name in scored}
 
 
-class Costs(NamedTuple):
-    """What was measured of the rows' clients, as a DataFrame of rates, and the notes on it."""
-
-    frame: pd.DataFrame
-    notes: list[str]
-
-
 @dataclass(frozen=True)
 class Table:
-    """A definition with its jobs.
-
-    Attributes:
-        sources: Those that train or score, and then the audits.
-        changes: The options that go to every run, as typed.
-        curves: Rows that the plot joins, by the name of their line.
-    """
+    """A definition with its jobs. `sources` has those that train or score, and then the audits."""
 
     definition: Definition
     scale: str | None
@@ -82,76 +73,70 @@ class Table:
     sources: Sequence[Source]
     folder: Path
     command: str
-    changes: Sequence[str] = ()
-    coverage: Coverage = field(default_factory=Coverage)
-    curves: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    coverage: Coverage
 
     @property
     def jobs(self) -> list[Job]:
         return [source.job for source in self.sources]
 
     @property
-    def rows(self) -> dict[str, Source]:
-        """Each row's first source, which trains or scores."""
-        rows: dict[str, Source] = {}
-        for source in self.sources:
-            rows.setdefault(source.row, source)
-        return rows
+    def rows(self) -> list[str]:
+        return list(dict.fromkeys(source.row for source in self.sources))
 
     @property
     def seeds(self) -> int:
         return len({source.seed for source in self.sources})
 
-    def has(self, set_name: str, column: Column) -> bool:
+    @cached_property
+    def blocks(self) -> list[list[Slot]]:
+        """A group of several columns has a block for each set, unless some column has no set."""
+        table, blocks = self.definition, []
+        published = dict.fromkeys(name.partition("/")[0] for name in table.paper_columns)
+        for group in table.columns:
+            whole = len(group) == 1 or not all(column.has_set for column in group)
+            parts = [list(self.sets)] if whole else [[name] for name in self.sets]
+            parts[-1] += [name for name in published if name not in self.sets]
+            for names in parts:
+                pairs = [pair for pair in product(names, group) if self._has(*pair)]
+                slots = [Slot(table.column(name, column), name, column) for name, column in pairs]
+                blocks.append(sorted(slots, key=lambda slot: not slot.column.has_set))
+        return blocks
+
+    def _has(self, set_name: str, column: Column) -> bool:
         """A column without a set, and any of the audit, belongs to the first set."""
         if (set_name, column.name) in self.coverage.lacking:
             return False
         return set_name == self.sets[0] or (column.has_set and column.source != "audit")
 
-    def columns(self, costs: Costs | None = None) -> Columns:
+    def columns(self, costs: Sequence[pd.DataFrame] = ()) -> Columns:
         """From the runs that have finished so far."""
-        frames = [source.frame() for source in self.sources]
-        frame = rates.joined([*frames, costs.frame] if costs else frames)
+        frame = rates.joined([*(source.frame() for source in self.sources), *costs])
         for name in self.coverage.drawn:
             drawn = frame[frame["set"] == f"{name}-drawn"]
             flags = [(*flags, "drawn pairs") for flags in drawn["flags"]]
             frame = rates.joined([frame, drawn.assign(set=name, flags=flags)])
         wanted = {
-            self.definition.column(name, column): (name, column.name)
-            for name in self.sets
-            for column in self.definition.by_name.values()
-            if self.has(name, column) and not column.texts
+            slot.name: (slot.set_name, slot.column.name)
+            for slot in chain.from_iterable(self.blocks)
+            if slot.set_name in self.sets and not slot.column.texts
         }
-        columns = rates.pivot(frame, wanted, self.baseline)
-        return {
-            name: cells for name, cells in columns.items() if cells or not self.definition.sparse
-        }
-
-    def paper(self) -> dict[str, dict[str, float]]:
-        """The published values, by column and then by row."""
-        published: dict[str, dict[str, float]] = {}
-        for place, name in enumerate(self.definition.paper_columns):
-            for row, values in self.definition.paper.items():
-                value = values[place]
-                if row in self.rows and value is not None:
-                    published.setdefault(name, {})[row] = value
-        return published
+        columns, sparse = rates.pivot(frame, wanted, self.baseline), self.definition.sparse
+        return {name: cells for name, cells in columns.items() if cells or not sparse}
 
     def lines(self, columns: Columns) -> pd.DataFrame:
-        """Of table.csv: one for each cell that is to be measured or that the paper has."""
-        paper, lines = self.paper(), []
-        for row in self.rows:
-            for name in dict.fromkeys([*columns, *paper]):
-                cell, published = columns.get(name, {}).get(row), paper.get(name, {}).get(row)
-                if name in columns or published is not None:
-                    lines.append(rates.table_line(row, name, cell, published))
-        return rates.table_frame(lines)
+        paper = {name: self.definition.published(name) for name in self.definition.paper_columns}
+        return rates.table_lines(columns, self.rows, paper)
 
-    def write(self, costs: Costs | None = None) -> documents.Document:
+    def write(
+        self, costs: Sequence[pd.DataFrame] = (), remarks: Sequence[str] = ()
+    ) -> tuple[str, pd.DataFrame]:
+        """Returns it as text, and as table.csv. `costs` are further rates, with their `remarks`."""
         columns, title = self.columns(costs), self._at_scale(self.definition.title)
-        notes, blocks = self._notes(columns, costs), self._blocks(columns)
-        shown = [column for block in blocks for column in block.shown]
-        differences = layout.differences(columns)
+        notes, lines = self._notes(columns, remarks), self.lines(columns)
+        blocks = [self._shown(block, columns) for block in self.blocks]
+        blocks = [block for block in blocks if len(block) > 1]
+        shown, differences = list(chain.from_iterable(blocks)), layout.differences(columns)
+        subject = f"This table compares {', '.join(self.rows)}, on {', '.join(self.sets)}."
         document = documents.Document(
             title,
             notes,
@@ -159,20 +144,31 @@ class Table:
             layout.appendix(differences, self.baseline),
             self._plots(columns),
             {"command": self.command} | listings(self.sources),
-            layout.findings(list(self.rows), self.sets, self.baseline, shown),
-            {column.name: column.title for column in shown},
+            [subject, *layout.findings(shown)],
+            {column.header: flagged(column.title, column.flags) for column in shown},
         )
-        rates.write_lines(self.folder, self.lines(columns))
+        files.write_frame(self.folder / "table.csv", lines)
         files.write_rows(self.folder / "differences.csv", layout.DIFFERENCE_COLUMNS, differences)
         record = {"format": TABLE_FORMAT, "command": self.command, "notes": notes}
         runs = {job.name: str(job.run.path) for job in self.jobs}
         files.write_json(self.folder / "table.json", record | {"runs": runs})
         files.write_text(self.folder / "table.md", document.markdown())
-        floats = [layout.as_float(block) for block in blocks]
-        source = latex.floats(self.folder.name, title, notes, floats)
-        files.write_text(self.folder / "table.tex", source)
+        floats = documents.latex(self.folder.name, title, notes, list(map(layout.as_float, blocks)))
+        files.write_text(self.folder / "table.tex", floats)
         files.write_text(self.folder / "report.html", document.html())
-        return document
+        return f"{document.text()}\nThe files are in {self.folder}.", lines
+
+    def _shown(self, block: list[Slot], columns: Columns) -> list[Shown]:
+        """The rows' names, and each measured column beside the paper's."""
+        shown = [Shown("Row", "Method", {row: Entry(self._label(row)) for row in self.rows})]
+        for slot in block:
+            if slot.name in columns or slot.column.texts:
+                shown.append(layout.measured(slot, columns.get(slot.name, {}), self.seeds))
+            paper = self.definition.published(slot.name)
+            entries = {row: Entry(f"{paper[row]:.2f}") for row in self.rows if row in paper}
+            if entries:
+                shown.append(Shown(f"Paper: {slot.name}", f"Paper: {slot.title}", entries))
+        return shown
 
     def _at_scale(self, title: str) -> str:
         return f"{title}, at {self.scale} scale" if self.scale else title
@@ -187,92 +183,51 @@ class Table:
         text = self.definition.marks.get(row)
         return f"{row} {self._signs()[text]}" if text else row
 
-    def _notes(self, columns: Columns, costs: Costs | None) -> list[str]:
+    def _notes(self, columns: Columns, remarks: Sequence[str]) -> list[str]:
         notes = [layout.SCALES[self.scale]] if self.scale else []
-        notes += self.definition.notes
-        specs = {row: source.job.spec for row, source in self.rows.items() if source.job.spec}
+        notes += self.definition.notes + [f"{sign} {text}" for text, sign in self._signs().items()]
+        specs = {source.row: source.job.spec for source in self.sources if source.job.spec}
         if self.scale == "adapted":
-            notes.append(f"The teacher is {next(iter(specs.values())).method}.")
-        notes += [f"{sign} {text}" for text, sign in self._signs().items()]
+            notes.append(f"The teacher is {specs[TEACHER].method}.")
         for row, spec in specs.items():
             if spec.own_classes:
                 notes.append(f"The row {row} uses {', '.join(spec.own_classes)}.")
-        entries = [source.entries() for source in self.sources]
-        folders = {*self.sets, *map(self.definition.folder_of, self.sets)}
-        for name, entry in next(filter(None, entries), {}).items():
-            if name in folders and entry.get("identities") and self.definition.kind == "face":
+        for name, entry in self.sources[0].entries().items():
+            if name != "val" and entry.get("identities") and self.definition.kind == "face":
                 notes.append(
-                    f"{name} has {entry['images']:,} images of {entry['identities']:,} people."
+                    "{} has {images:,} images of {identities:,} people.".format(name, **entry)
                 )
-        notes += layout.notes_on_audits(self.sets[0], entries)
-        notes += costs.notes if costs else []
-        if self.changes:
-            notes.append(f"Changed from that scale: {' '.join(self.changes)}.")
+        audits = [source.entries() for source in self.sources if not source.job.spec]
+        notes += [*layout.notes_on_audits(self.sets[0], audits), *remarks]
         notes += layout.notes_on_tests(columns, self.seeds, self.baseline, self.rows)
-        notes += layout.notes_on_flags(columns, common=False)
+        notes += layout.notes_on_flags(columns)
         if self.definition.paper:
             notes.append("Paper columns are the authors' values.")
         return [*notes, "An empty cell was not measured."]
 
-    def _blocks(self, columns: Columns) -> list[layout.Block]:
-        """A group of several columns has a block for each set, unless some column has no set."""
-        paper, labels = self.paper(), {row: self._label(row) for row in self.rows}
-        published = dict.fromkeys(name.partition("/")[0] for name in paper)
-        blocks = []
-        for group in self.definition.columns:
-            whole = len(group) == 1 or not all(column.has_set for column in group)
-            parts = [list(self.sets)] if whole else [[name] for name in self.sets]
-            parts[-1] += [name for name in published if name not in self.sets]
-            for set_names in parts:
-                pairs = [(name, column) for name in set_names for column in group]
-                shown = []
-                for name, column in sorted(pairs, key=lambda pair: not pair[1].has_set):
-                    key = self.definition.column(name, column)
-                    if self.has(name, column) and (key in columns or key in paper or column.texts):
-                        cells, values = columns.get(key), paper.get(key, {})
-                        shown.append(layout.Shown(key, name, column, cells, values))
-                if shown:
-                    blocks.append(layout.Block(labels, shown, self.seeds))
-        return blocks
-
     def _plots(self, columns: Columns) -> list[Path]:
         table, paths = self.definition, []
 
-        def measured(set_name: str, names: list[str]) -> Columns:
-            keys = {name: table.column(set_name, table.by_name[name]) for name in names}
-            return {name: columns.get(key, {}) for name, key in keys.items()}
+        def titled(set_name: str, names: list[str]) -> Columns:
+            chosen = [table.by_name[name] for name in names]
+            cells = {c.title(set_name): columns.get(table.column(set_name, c)) for c in chosen}
+            return {title: measured for title, measured in cells.items() if measured}
 
         for name in self.sets[:1] if table.against else self.sets:
-            series = {rate: cells for rate, cells in measured(name, table.plotted).items() if cells}
-            if not series:
-                continue
-            flags = layout.common_flags(
-                cell for cells in series.values() for cell in cells.values()
-            )
-            title, leaks = self._at_scale(flagged(name, flags)), measured(name, table.against)
-            if any(leaks.values()):
-                paths.append(self._plot_trade_off(title, *next(iter(series.items())), leaks))
-                continue
-            paths.append(self.folder / f"figures/{name}.png")
-            plots.intervals(paths[-1], title, layout.estimates(series))
-            if table.kind == "palm":
-                paths += self._plot_curves(name, title)
+            series, leaks = titled(name, table.plotted), titled(name, table.against)
+            flags = layout.common_flags(c for cells in series.values() for c in cells.values())
+            title = self._at_scale(flagged(name, flags))
+            if series and leaks:
+                paths.append(
+                    self.folder / f"figures/{'frontier' if table.curves else 'leakage'}.png"
+                )
+                curves = table.curves or {self._label(row): [row] for row in self.rows}
+                plots.trade_offs(paths[-1], title, *next(iter(series.items())), leaks, curves)
+            elif series:
+                paths.append(self.folder / f"figures/{name}.png")
+                plots.intervals(paths[-1], title, series)
+                paths += self._plot_curves(name, title) if table.kind == "palm" else []
         return paths
-
-    def _plot_trade_off(self, title: str, name: str, kept: dict[str, Cell], leaks: Columns) -> Path:
-        attacked = [row for row in self.rows if any(row in cells for cells in leaks.values())]
-        curves = self.curves or {self._label(row): [row] for row in attacked}
-        titles = {
-            key: column.title(self.sets[0]) for key, column in self.definition.by_name.items()
-        }
-        panels: dict[str, plots.Curves] = {titles[leak]: {} for leak in leaks}
-        for leak, cells in leaks.items():
-            for line, rows in curves.items():
-                both = [row for row in rows if row in cells and row in kept]
-                panels[titles[leak]][line] = [(cells[r].estimate, kept[r].estimate) for r in both]
-        path = self.folder / f"figures/{'frontier' if self.curves else 'leakage'}.png"
-        plots.trade_offs(path, f"{title}. Bars are 95% intervals", titles[name], panels)
-        return path
 
     def _plot_curves(self, set_name: str, title: str) -> list[Path]:
         """Learning and ROC curves, each the mean over a row's finished seeds."""
