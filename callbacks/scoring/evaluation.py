@@ -295,6 +295,3 @@ def settings_of(source: Trainer | Sequence[Callback], name: str) -> dict[str, An
     for evaluation in callbacks_of(source, Evaluation):
         settings |= evaluation.recorded_settings(scorers_of(source, name))
     return dict(json.loads(json.dumps(settings)))
-
-
-def score_set(*_: Any) -> Any: ...

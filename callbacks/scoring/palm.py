@@ -183,7 +183,3 @@ def _write_rounds(model: Any, dataset: PalmSet, outputs: Outputs) -> None:
         figure, title = outputs.figure(f"{name}.rounds", upload=True), flagged(name, dataset.flags)
         palm_plots.rounds(figure, title, dataset.members, rounds, metrics["history"])
     outputs.measures |= {f"{name}/{cost}": value for cost, value in model.costs(rounds).items()}
-
-
-def score_saved(*_: Any) -> bool:
-    return False

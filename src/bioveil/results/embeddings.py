@@ -12,7 +12,6 @@ from torch import Tensor
 from bioveil import files
 from bioveil.metrics import EvaluationSet, Pairs
 from bioveil.results.records import EMBEDDINGS_FORMAT, Outputs, read_metrics
-from bioveil.tensors import fingerprint as fingerprint
 
 
 def write_embeddings(
