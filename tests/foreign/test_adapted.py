@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -128,6 +129,19 @@ def test_torchs_exports_and_our_own_are_adapted_and_exported_again(world, teache
     server = onnxruntime.InferenceSession("halves/server.onnx")
     embeddings = torch.tensor(server.run(None, {"upload": upload.numpy()})[0])
     assert F.cosine_similarity(embeddings, model.backbone(upload)).min() > 0.9999
+
+
+def test_a_teacher_that_fixes_its_batch_is_adapted(world):
+    model = onnx.load(world / "teacher.onnx")
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 1
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.array([1, -1]), "row"))
+    model.graph.node[-1].CopyFrom(onnx.helper.make_node("Reshape", ["f", "row"], ["embedding"]))
+    onnx.save(model, "one.onnx")
+    short = "--evaluate=false", "--trainer.limit_train_batches=3"
+    assert main([*fit(world), *short, "--model.teacher=one.onnx", "--out=one"]) == 0
+    assert main([*fit(world), *short, "--out=free"]) == 0
+    stems = [state(run)["backbone.stem.out.weight"] for run in ("one", "free")]
+    assert F.cosine_similarity(*(weight.flatten() for weight in stems), dim=0) > 0.99
 
 
 def test_labels_count_only_with_the_margin_loss_and_a_stopped_run_resumes(world, monkeypatch):

@@ -9,7 +9,7 @@ from scipy.stats import chisquare
 
 from bioveil import api
 from bioveil.deployment import ClientHalf
-from bioveil.deployment.export import export
+from bioveil.deployment.exporting import export
 from bioveil.errors import BioveilError
 from bioveil.lightning_modules import FaceRecognizer
 from bioveil.nn.noise import permutations

@@ -7,7 +7,7 @@ from bioveil.deployment.gallery import Gallery
 from bioveil.deployment.search import Match
 
 if TYPE_CHECKING:
-    from bioveil.deployment.export import ClientHalf, export
+    from bioveil.deployment.exporting import ClientHalf, export
 
 __all__ = ["ClientHalf", "Embedder", "Gallery", "Match", "export"]
 
@@ -16,7 +16,7 @@ def __getattr__(name: str) -> Any:
     """Exporting needs Lightning, for which a gallery's commands should not wait."""
     if name not in ("ClientHalf", "export"):
         raise AttributeError(name)
-    from bioveil.deployment.export import ClientHalf, export
+    from bioveil.deployment.exporting import ClientHalf, export
 
     globals().update(ClientHalf=ClientHalf, export=export)
     return globals()[name]
