@@ -1,20 +1,24 @@
 """A result is reused only if all that made it is unchanged."""
 
+import hashlib
 import importlib
 import json
 import shutil
 import sys
 from pathlib import Path
 
+import huggingface_hub.constants
 import pandas as pd
 import pytest
 import torch
 from fakes import SMALL_FACES, SMALL_PALMS, UNTRACKED, write_image, write_lfw, write_people
 
-from bioveil import api
+from bioveil import api, files
 from bioveil.cli import main
 from bioveil.errors import BioveilError
 from bioveil.runs import evidence
+from bioveil.runs.options import Options
+from bioveil.runs.spec import resolve
 
 METHODS = '''
 from bioveil.callbacks import Scorer
@@ -216,3 +220,16 @@ def test_pretrained_weights_count_by_their_content(planned, refused):
     assert "other content in model.edges" in refused(*command)
     Path("hed.ckpt").unlink()  # the checkpoint holds what it needs
     assert planned(*command) == []
+
+
+def test_imagenet_weights_count_by_the_content_of_the_cached_file(monkeypatch):
+    """The hub's cache is laid out here as Hugging Face documents it."""
+    cache = Path("hub/models--timm--resnet18.a1_in1k").absolute()
+    file = cache / "snapshots/0abc/model.safetensors"
+    files.write_text(cache / "refs/main", "0abc")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(cache.parent))
+    spec = resolve(Options.of("palm/demo", "palm/fedavg") | {"model.weights": "resnet18.a1_in1k"})
+    assert spec.weights() == {}
+    for content in "first", "second":
+        files.write_text(file, content)
+        assert spec.weights() == {"model.weights": hashlib.sha256(content.encode()).hexdigest()}

@@ -18,6 +18,7 @@ from fakes import SMALL_FACES, SMALL_PALMS, UNTRACKED, manual_file, write_lfw
 from PIL import Image
 
 from bioveil import api
+from bioveil.audit.judge import embed_pixels
 from bioveil.cli import main
 from bioveil.datamodules.face.synthetic import DrawnFaces
 from bioveil.deployment import ClientHalf, Embedder
@@ -136,7 +137,9 @@ def test_a_federations_subclass_serves_a_gallery():
     assert main(["fit", "-c", "palm/demo", "-c", "palm/fedavg", *SMALL_PALMS, *options]) == 0
     client = json.loads(Path("run/run.json").read_text())["data"]["clients"].popitem()[0]
     images = torch.randint(256, (2, 3, 16, 16), dtype=torch.uint8)
-    assert Embedder("run", client).embed_pixels(images).max() <= 0  # ReLU's features, negated
+    assert (
+        embed_pixels(Embedder("run", client).recognizer, images).max() <= 0
+    )  # ReLU's features, negated
     assert (
         Federation.load_client("run/checkpoints/best.ckpt", client)(images / 255).features.max()
         <= 0

@@ -182,7 +182,7 @@ class Run:
                 steps.add(files.read_checkpoint(checkpoint, "", mmap=True)["global_step"])
         except (BioveilError, FileNotFoundError):  # cut short or damaged, as repeating it will say
             return False
-        return len(steps) <= 1
+        return not checkpoint or len(steps) == 1
 
     def has_entries(self, expected: Sets) -> bool:
         return matches(self.sets(), expected)
