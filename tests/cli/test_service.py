@@ -259,7 +259,7 @@ def test_from_a_photo_to_a_name_while_people_come_and_go(service, finished_run, 
     assert [match.name for match in matches] == [None, "Fir", None]
     model.recognizer.fingerprint = "another"
     with pytest.raises(BioveilError, match="another model"):
-        identify_sealed(model, photos, server.address, service.dealer.address, certificate=door)
+        identify_sealed(model, photos, server.address, hasty.address, certificate=door)
 
 
 def test_without_options_owners_are_named_and_the_client_starts_light(service, benchmarks):

@@ -176,7 +176,8 @@ def _frames(tensors: Sequence[Tensor]) -> Iterator[memoryview]:
     for words in tensors:
         header, body = _HEADER.pack(words.numel()), _bytes(words.contiguous())
         # One packet for a small frame, and no copy of a large one.
-        yield from map(memoryview, [header + body] if len(body) < 1 << 16 else [header, body])
+        small = len(body) < 1 << 16
+        yield from [memoryview(header + body)] if small else [memoryview(header), body]
 
 
 def _bytes(words: Tensor) -> memoryview:
