@@ -211,8 +211,8 @@ def _glance(squares: Sequence[Image.Image]) -> list[Face]:
     def layer(name: str) -> tuple[Tensor, Tensor]:
         return weights[f"{name}.weight"], weights[f"{name}.bias"]
 
-    pixels = np.stack([square.resize((48, 48), Image.Resampling.BOX) for square in squares])
-    x = (torch.from_numpy(pixels).permute(0, 3, 1, 2) - 127.5) / 128
+    pixels = [np.asarray(square.resize((48, 48), Image.Resampling.BOX)) for square in squares]
+    x = (torch.from_numpy(np.stack(pixels)).permute(0, 3, 1, 2) - 127.5) / 128
     for n, pool in enumerate((3, 3, 2, None), 1):
         x = F.prelu(F.conv2d(x, *layer(f"conv{n}")), weights[f"prelu{n}.weight"])
         if pool:

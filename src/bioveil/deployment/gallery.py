@@ -94,7 +94,7 @@ class Gallery:
         counts = [len(photos) for photos in people.values()]
         embedded = model([photo for photos in people.values() for photo in photos])
         means = F.normalize(torch.stack([photos.mean(0) for photos in embedded.split(counts)]))
-        calibration.load()  # here, so that no other writer waits for it
+        _ = calibration.people  # here, so that no other writer waits for it
         with self._opened(write=True, create=True) as vault:
             scheme = self._scheme(vault, protection, key_per_person)
             new = set(map(folded, names))
@@ -106,7 +106,7 @@ class Gallery:
             if scheme is None or not vault.settings["key_per_person"]:
                 key = torch.tensor(vault.keys[str(scheme_keys[0])]) if scheme else None
                 # What --calibrate gave at an earlier enrolment outranks the validation data.
-                if calibration.is_named or reference is None:
+                if calibration.folder or reference is None:
                     reference = calibration.tail(scheme, key)
             added = [
                 Person(name, template.numpy().astype("<f4").tobytes(), scheme_key, reference)

@@ -5,8 +5,8 @@ Q queries, N gallery rows, L template length.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Iterator, Sequence
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -91,60 +91,43 @@ class Calibration:
     """People who are not enrolled: those in `folder`, or else the model's validation data."""
 
     def __init__(self, model: Embedder, folder: str | Path | None) -> None:
-        self._model, self._folder, self.is_named = model, folder, folder is not None
-        self._people: tuple[Tensor, Tensor] | None = None
-        self._lack: BioveilError | None = None
+        self._model, self.folder = model, folder
 
-    def load(self) -> tuple[Tensor, Tensor] | None:
-        """Their embeddings and identities, or None if the model has no validation data."""
-        if self._people is None and self._folder is not None:
-            self._people = self._embed(Path(self._folder).expanduser())
-        elif self._people is None:
+    @cached_property
+    def people(self) -> tuple[Tensor, Tensor] | str:
+        """Their embeddings and identities, or why the model has none."""
+        if self.folder is None:
             try:
                 embeddings, identities = self._model.validation()
             except BioveilError as error:
-                self._lack = error
-                return None
+                return str(error)
             chosen = _evenly(len(identities))
-            self._people = embeddings[chosen], identities[chosen]
-        return self._people
+            return embeddings[chosen], identities[chosen]
+        from bioveil.datamodules.layouts import index_faces
+
+        faces = index_faces(Path(self.folder).expanduser())
+        chosen = _evenly(len(faces))
+        results = [self._model.try_each([faces.image(index)])[0] for index in chosen.tolist()]
+        acquired = torch.tensor([isinstance(result, Tensor) for result in results])
+        if not acquired.any():
+            raise BioveilError(f"No photo in {self.folder} was acquired. Give --calibrate others.")
+        embeddings = torch.stack([result for result in results if isinstance(result, Tensor)])
+        return embeddings, torch.from_numpy(faces.labels)[chosen[acquired]]
 
     def tail(
         self, scheme: TemplateProtection | None, key: Tensor | None, compare: Compare = cosine
     ) -> Tail | None:
         """Of their scores under this key, or None if there are no people or too few."""
-        people = self.load()
-        if people is None:
+        if isinstance(self.people, str):
             return None
-        tail = calibration.tail_of(_under(scheme, key, people[0]), people[1], compare)
-        if tail is None and self.is_named:
+        embeddings, identities = self.people
+        tail = calibration.tail_of(under(scheme, key, embeddings), identities, compare)
+        if tail is None and self.folder:
             raise BioveilError(
-                f"{self._folder} has too few people for a threshold. Give --calibrate "
+                f"{self.folder} has too few people for a threshold. Give --calibrate "
                 f"{calibration.LEAST_PEOPLE} or more."
             )
         return tail
-
-    def threshold(
-        self, scheme: TemplateProtection | None, key: Tensor | None, fmr: float, compare: Compare
-    ) -> float:
-        """The score that at most the share `fmr` of their non-mated pairs exceed."""
-        people = self.load()
-        if people is None:
-            raise BioveilError(f"--fmr is measured on other people. {self._lack}")
-        return calibration.threshold(_under(scheme, key, people[0]), people[1], fmr, compare)
-
-    def _embed(self, folder: Path) -> tuple[Tensor, Tensor]:
-        from bioveil.datamodules.layouts import index_faces
-
-        faces, embeddings, identities = index_faces(folder), [], []
-        for index in _evenly(len(faces)).tolist():
-            (embedding,) = self._model.try_each([faces.image(index)])
-            if isinstance(embedding, Tensor):
-                embeddings.append(embedding)
-                identities.append(int(faces.labels[index]))
-        if not embeddings:
-            raise BioveilError(f"No photo in {folder} was acquired. Give --calibrate others.")
-        return torch.stack(embeddings), torch.tensor(identities)
 
 
 def match(
@@ -168,9 +151,12 @@ def match(
     def threshold(key_index: int) -> float:
         key = rows.keys[key_index] if rows.keys else None
         if fmr is not None:
-            return others.threshold(rows.protection, key, fmr, compare)
+            if isinstance(others.people, str):
+                raise BioveilError(f"--fmr is measured on other people. {others.people}")
+            templates = under(rows.protection, key, others.people[0])
+            return calibration.threshold(templates, others.people[1], fmr, compare)
         reference = rows.reference if compare is cosine else None
-        if others.is_named or reference is None:
+        if others.folder or reference is None:
             reference = others.tail(rows.protection, key, compare)
         if not keyed_by_row:
             return calibration.search_threshold(
@@ -187,47 +173,42 @@ def match(
     threshold(0)  # a fault shows before the photos are read
     embeddings = model.try_each(photos)
     acquired = [embedding for embedding in embeddings if isinstance(embedding, Tensor)]
-    searched = rows if claimed is None else _only(rows, claimed)
-    best = iter(_nearest(torch.stack(acquired), searched, compare, secure) if acquired else [])
+    best: Iterator[tuple[float, int]] = iter([])
+    if acquired and secure:
+        from bioveil.mpc import LocalSession
+
+        with LocalSession(rows.templates, "fixed-gallery") as session:
+            best = _nearest(torch.stack(acquired), rows, None, lambda q, _: session.scores(q))
+            best = iter(list(best))
+    elif acquired:
+        best = _nearest(torch.stack(acquired), rows, claimed, compare)
     matches = []
     for embedding in embeddings:
         if isinstance(embedding, str):
             matches.append(Match(None, problem=embedding))
             continue
         score, row = next(best)
-        row = row if claimed is None else claimed
         nearest, least = rows.names[row], threshold(row if keyed_by_row else 0)
         matches.append(Match(nearest if score > least else None, nearest, score, least))
     return matches
 
 
-def _only(rows: Rows, row: int) -> Rows:
-    keys = [rows.keys[row]] if len(rows.keys) > 1 else rows.keys
-    return rows._replace(names=[rows.names[row]], templates=rows.templates[row, None], keys=keys)
-
-
 def _nearest(
-    queries: Tensor, rows: Rows, compare: Compare, secure: bool
-) -> list[tuple[float, int]]:
-    """Each query's best score, and its row."""
+    queries: Tensor, rows: Rows, claimed: int | None, score: Compare
+) -> Iterator[tuple[float, int]]:
+    """Each query's score with its best row, or with the `claimed` one, and that row."""
     if len(rows.keys) == 1:
-        queries = _under(rows.protection, rows.keys[0], queries)
-    blocks = queries.split(_QUERIES_AT_ONCE)
-    if rows.protection and len(rows.keys) > 1:
-        keys = torch.stack(rows.keys)
-        best = [rows.protection.stolen_key_scores(b, rows.templates, keys).max(1) for b in blocks]
-    elif secure:
-        from bioveil.mpc import LocalSession
-
-        with LocalSession(rows.templates, "fixed-gallery") as session:
-            best = [session.scores(block).max(1) for block in blocks]
-    else:
-        best = [compare(block, rows.templates).max(1) for block in blocks]
-    scores, places = (torch.cat(parts).tolist() for parts in zip(*best, strict=True))
-    return list(zip(scores, places, strict=True))
+        queries = under(rows.protection, rows.keys[0], queries)
+    elif rows.protection:
+        score = partial(rows.protection.stolen_key_scores, keys=torch.stack(rows.keys))
+    for block in queries.split(_QUERIES_AT_ONCE):
+        for scores in score(block, rows.templates):
+            row = int(scores.argmax()) if claimed is None else claimed
+            yield float(scores[row]), row
 
 
-def _under(scheme: TemplateProtection | None, key: Tensor | None, embeddings: Tensor) -> Tensor:
+def under(scheme: TemplateProtection | None, key: Tensor | None, embeddings: Tensor) -> Tensor:
+    """The embeddings' templates, which without a scheme are the embeddings themselves."""
     if scheme is None or key is None:
         return embeddings
     from bioveil.protection import protect
