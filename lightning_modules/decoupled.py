@@ -81,7 +81,8 @@ class DecoupledPalmprint(DecoupledNetwork, PalmModel):
         taken = inspect.signature(cls).parameters
         given = {name: value for name, value in options.items() if name in taken}
         given["without"] = "iim" if identity is None else "cim" if context is None else None
-        model = cls(**given | {"classes": None})
+        given["classes"] = None  # so that it builds no networks of its own
+        model = cls(**given)
         model.hparams["classes"], model._has_weights = options["classes"], True
         return model.assemble(edges, identity, context)
 

@@ -109,7 +109,7 @@ class Federation(PalmModel):
         algorithm = options["algorithm"] or AdaptPFL()
         if isinstance(algorithm, dict):  # as a checkpoint or a config gives it
             algorithm = instantiate("algorithm", algorithm, Algorithm)
-        return algorithm  # type: ignore[no-any-return]
+        return algorithm
 
     @property
     def defences(self) -> list[str]:

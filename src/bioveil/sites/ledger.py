@@ -35,9 +35,9 @@ class Ledger:
                 "which the two would cancel. Restore its latest folder, or join under a new name "
                 "with another --out."
             )
-        entry = {"format": LEDGER_FORMAT, "privacy": self._settings.privacy, "noise": self._noise}
-        entry |= {"rounds": rounds | {str(done): digest}, "images": sorted(self._images)}
-        files.write_json(self._file, entry)
+        rounds[str(done)] = digest
+        run = {"format": LEDGER_FORMAT, "privacy": self._settings.privacy, "noise": self._noise}
+        files.write_json(self._file, {**run, "rounds": rounds, "images": sorted(self._images)})
 
     def spent(self) -> privacy.Spent:
         """All rounds of this run, and those that other runs have sent."""
