@@ -10,7 +10,6 @@ from bioveil.errors import BioveilError
 from bioveil.runs.options import SCALES, run_overrides
 
 _PASSED_ON = "The --model, --data and --trainer options of `fit` go to every run."
-add_cluster, launch_of = cluster.add_options, cluster.launch_of  # until cli/data.py has moved
 
 
 def add_reproduce(parser: argparse.ArgumentParser) -> None:

@@ -18,7 +18,7 @@ from bioveil.audit.options import AuditOptions
 from bioveil.datamodules.formats.image_set import square_pixels
 from bioveil.drawing import draw_face
 from bioveil.errors import BioveilError
-from bioveil.recognizers.loader import load_recognizer, source_of
+from bioveil.recognizers.base import load_recognizer, source_of
 from bioveil.results import environment
 from bioveil.runs.jobs import Job, Resources
 from bioveil.runs.spec import RunSpec

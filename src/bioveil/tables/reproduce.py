@@ -11,7 +11,7 @@ from typing import Any
 import pandas as pd
 
 from bioveil import benchmarks
-from bioveil.datamodules.roots import data_root
+from bioveil.datamodules.formats.images import data_root
 from bioveil.errors import BioveilError, require_at_least
 from bioveil.recognizers import Untrained
 from bioveil.runs.jobs import Job, require_finished

@@ -15,7 +15,7 @@ import numpy as np
 import yaml
 
 from bioveil.errors import BioveilError
-from bioveil.recognizers.loader import source_of
+from bioveil.recognizers.base import source_of
 from bioveil.runs.options import SCALES, Options, key_lines, read_yaml
 from bioveil.runs.run import Run
 from bioveil.runs.tasks import KINDS

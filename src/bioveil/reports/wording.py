@@ -1,4 +1,0 @@
-# FORWARD
-from bioveil.rates import readable
-
-__all__ = ["readable"]
