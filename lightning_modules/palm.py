@@ -54,8 +54,8 @@ def palm_networks(options: Mapping[str, Any], classes: int, pretrained: bool) ->
 
     def predictor() -> nn.Module:
         encoder = build_encoder(options["encoder"]) if options["encoder"] else None
-        head = partial(_head, options["head"])
-        network = Predictor(classes, options["backbone"], encoder, head, options["projection"])
+        head = partial(_head, options.get("head", "softmax"))
+        network = Predictor(classes, options["backbone"], encoder, head, options.get("projection"))
         if pretrained and options["weights"]:
             network.load_imagenet(options["weights"])
         return network

@@ -19,7 +19,7 @@ from toy import (
 
 from bioveil import federated
 from bioveil.errors import BioveilError
-from bioveil.federated.algorithms import distillation
+from bioveil.federated.algorithms.distillation import VAE
 
 DATA, HEAD = toy.Data(), "classifier.weight"
 TRAIN = [DATA.arrays("train", k) for k in (0, 1)]
@@ -299,7 +299,7 @@ class ScalingVAE(nn.Module):
 
 
 def test_fedfed_distils_then_shares_once_then_trains_on_the_shared_features(monkeypatch):
-    monkeypatch.setattr(distillation, "VAE", ScalingVAE)
+    monkeypatch.setattr("bioveil.federated.algorithms.distillation.VAE", ScalingVAE)
     coordinator = federate(federated.FedFed(distillation=0.25, sigma=0))
 
     def plain(w, x, y):
@@ -349,7 +349,7 @@ def test_fedfeds_features_carry_noise_of_sigma():
 
 
 def test_the_vaes_divergence_is_that_from_a_standard_normal():
-    vae, images = distillation.VAE(), 5 * torch.randn(2, 3, 20, 20)
+    vae, images = VAE(), 5 * torch.randn(2, 3, 20, 20)
     centre, log_variance = vae.down(images).chunk(2, 1)
     normal = torch.distributions.Normal
     expected = torch.distributions.kl_divergence(
