@@ -20,6 +20,7 @@ from bioveil._progress import progress
 
 _LIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # from malloc.h
+_STEPS_A_LOSS = 50
 _SECONDS = 15  # a trim costs about a step's worth of page faults
 
 
@@ -114,7 +115,7 @@ class Progress(ProgressBar):
         step, notes = trainer.global_step, [f"epoch {trainer.current_epoch + 1}"]
         loss = trainer.callback_metrics.get("train/loss")
         # Reading the loss waits for a GPU.
-        if loss is not None and (loss.is_cpu or step % trainer.log_every_n_steps == 0):
+        if loss is not None and (loss.is_cpu or step % _STEPS_A_LOSS == 0):
             notes.append(f"train/loss {float(loss):.4g}")
         self._advance("training", step, trainer.estimated_stepping_batches, notes)
 

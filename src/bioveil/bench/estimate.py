@@ -22,7 +22,6 @@ from lightning import Callback, LightningModule, Trainer
 
 from bioveil import files
 from bioveil._progress import progress
-from bioveil.callbacks import Evaluation
 from bioveil.callbacks.lifecycle.speed import Speed
 from bioveil.callbacks.scoring.evaluation import callbacks_of, scorers_of
 from bioveil.errors import BioveilError
@@ -108,7 +107,7 @@ class Shortened(Callback):
             if left:
                 seconds = statistics.median(b - a for a, b in itertools.pairwise(ends))
                 self.skipped += left * seconds * (self._validations if fitting else 1)
-                if callbacks_of(trainer, Evaluation):
+                if isinstance(self._outputs, torch.Tensor):  # embeddings
                     self._score(trainer, index, fitting)
 
     on_test_start, on_test_end = on_validation_start, on_validation_end

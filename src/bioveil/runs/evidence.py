@@ -8,6 +8,7 @@ import inspect
 import re
 import site
 import sys
+import sysconfig
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -68,7 +69,7 @@ def _modules_from(root: str) -> dict[str, Path]:
 
     A user's module is in the same package, or was not installed as a library.
     """
-    installed = *site.getsitepackages(), site.getusersitepackages(), Path(ast.__file__).parent
+    installed = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
     modules: dict[str, Path] = {}
     waiting = [root]
     while waiting:

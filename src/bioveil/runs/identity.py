@@ -32,7 +32,7 @@ def model_options(config: Config) -> Config:
 
 def every_model_option(config: Config) -> Config:
     """With the defaults of the base classes, which a subclass may hide."""
-    options = {}
+    options: Config = {}
     for kind in reversed(model_class(config).__mro__):
         if hasattr(kind, "hparams"):  # a LightningModule
             options |= {name: p.default for name, p in inspect.signature(kind).parameters.items()}

@@ -125,7 +125,7 @@ class Parsed(LightningCLI):
             del config["model"]
         with blaming_the_options():
             built = self.parser.instantiate_classes(config)
-        return vars(built) | {"trainer": dict(vars(built["trainer"]))}
+        return {**vars(built), "trainer": dict(vars(built["trainer"]))}
 
     def _set_below(self, name: str, value: Any) -> None:
         part, option = _OF_A_COMPONENT.findall(name)[0]

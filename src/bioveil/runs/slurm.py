@@ -7,6 +7,7 @@ import shutil
 import site
 import subprocess
 import sys
+import sysconfig
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -174,7 +175,7 @@ def _setting_up(cluster: Cluster) -> list[str]:
     lines += [f"export {name}={shlex.quote(value)}" for name, value in variables.items() if value]
     if cluster.prologue:
         lines += ["set -e", *cluster.prologue, "set +e"]
-    builtin = *site.getsitepackages(), Path(os.__file__).parent
+    builtin = [*site.getsitepackages(), sysconfig.get_path("stdlib")]
     folders = (Path(entry).absolute() for entry in sys.path)
     added = [
         path for path in folders if path.exists() and not any(map(path.is_relative_to, builtin))

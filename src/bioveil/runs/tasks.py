@@ -258,7 +258,7 @@ class PalmTask(Task):
 
     def prerequisite(self, spec: "RunSpec") -> Options | None:
         """HED's pretraining, if the model names an `edges/…` config."""
-        source = spec.model_options.get("edges")
+        source = spec.model_options.get("edges") or ""
         named = source in config_names() and source.startswith("edges/")
         used = self.trains and self.algorithm(spec.config).uses_edges
         if not (named and used) or Path(source).exists():
