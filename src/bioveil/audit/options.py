@@ -65,7 +65,8 @@ class AuditOptions:
     def settings(self) -> dict[str, Any]:
         """What the audit's rates depend on, besides the run and the models' weights."""
         settings = {k: v for k, v in self._values().items() if v or k not in _ADDED}
-        code = evidence.own_code([*self.attacks, self.judge, self.attacker])
+        roles = {"class_path": self.attacks, "judge": self.judge, "attacker": self.attacker}
+        code = evidence.own_code(roles)
         return {"Audit": settings | {"code": code} if code else settings}
 
     def folder(self, run: Run) -> Run:
