@@ -42,8 +42,9 @@ def test_the_two_halves_are_the_model_and_the_client_holds_no_more_than_its_own(
     assert "already" in refused("export", "run", "split")
 
 
-def test_the_manuals_python_runs(finished_run):
-    shutil.copytree(finished_run, "RUN")
+def test_the_manuals_python_runs():
+    enough = "--data.validation_identities=10", "--evaluate=val"  # to set a gallery's threshold
+    assert main(["fit", *UNTRACKED, *enough, "--out=RUN"]) == 0
     for person, file in enumerate(["ash1.jpg", "ash2.jpg", "birch.jpg"]):
         draw_face(person // 2, person).save(file)
     shutil.copy("birch.jpg", "visitor.jpg")
