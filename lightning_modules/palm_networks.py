@@ -1,4 +1,0 @@
-# FORWARD
-from bioveil.lightning_modules.palm import HEADS, palm_networks  # noqa
-
-__all__ = ["HEADS", "palm_networks"]
