@@ -70,7 +70,7 @@ def test_a_run_records_its_speed_and_logs_lines(monkeypatch, capsys):
     assert sum(_progress.progress(range(3), "counting")) == 3
     printed = capsys.readouterr()
     assert "\r" not in printed.out + printed.err
-    assert re.search(r"Epoch 1, step 2 of 5, .* \d+ images/s, 0:00:\d\d left\n", printed.out)
+    assert re.search(r"training: +40% 2/5 .*<00:\d\d, .*epoch 1, .* \d+ images/s", printed.err)
     assert re.search(r"counting: +67% 2/3 .*\n", printed.err)
 
 
