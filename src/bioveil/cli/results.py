@@ -62,7 +62,7 @@ def add_commands(commands: Any) -> None:
 
 
 def _runs(options: argparse.Namespace) -> None:
-    from bioveil.tables.listing import listing
+    from bioveil.tables.comparison import listing
 
     print(listing(Path(options.folder).expanduser()))
 
