@@ -32,11 +32,11 @@ def test_the_real_transcript_links_at_chance_and_the_unmasked_one_links_everyone
 def test_the_attack_would_notice_a_mask_that_served_twice(monkeypatch):
     draw = dealing.Stream.draw
 
-    def repeating(stream, request, product, dtype, shape):
-        drawn = draw(stream, request, product, dtype, shape)
-        if request.kind != dealing.Kind.QUERY or product:
-            return drawn
-        return torch.full_like(drawn, 123_456_789)
+    def repeating(stream, request, layout):
+        drawn = draw(stream, request, layout)
+        if request.kind == dealing.Kind.QUERY and layout:
+            drawn[0].fill_(123_456_789)
+        return drawn
 
     monkeypatch.setattr(dealing.Stream, "draw", repeating)
     rates, _ = sealed.audit(*people(), 0.85)

@@ -76,9 +76,9 @@ def test_only_a_client_certified_by_the_authority_gets_in(service, role, tmp_pat
     anonymous._dialling = ssl.create_default_context(cafile=service.folder / "door.pem")
     anonymous._dialling.check_hostname, anonymous._dialling.verify_flags = False, 0
     for endpoint, message in (
-        (Endpoint("client", [], 30), f"{role} requires TLS"),
-        (anonymous, "TLS with the"),
-        (trusting, "TLS with the"),
+        (Endpoint("client", [], 30), "made no link.*--certificate"),
+        (anonymous, "made no link"),
+        (trusting, "made no link"),
         (Endpoint("client", [], 30, "foreign.pem"), "CERTIFICATE_VERIFY_FAILED"),
         (Endpoint("client", [], 30, service.folder / "server.pem"), "a server's certificate"),
         (Endpoint("server", [], 30, service.folder / "door.pem"), "a client's certificate"),
@@ -125,7 +125,7 @@ def test_a_capture_of_the_links_holds_a_key_only_without_tls(service, protected,
 
     def deal():
         dealer = dealing.Dealer()
-        while not dealer.meet(door.next()):
+        while not dealer.meet(door.next("caller")):
             pass
 
     door = Door(Endpoint("dealer", [], 60, file("dealer")), "0", ["client", "server"], print)
@@ -145,7 +145,7 @@ def test_a_limit_follows_the_certificate_across_sessions(service):
     for count in LIMIT - 2, 1:
         with service.client("greedy") as client:
             assert len(client.decisions(GALLERY[:count])) == count
-    with pytest.raises(BioveilError, match=f"allows greedy {LIMIT} queries an hour, and 1 are"):
+    with pytest.raises(BioveilError, match=f"for greedy is {LIMIT} queries an hour, and 1 are"):
         answers(service, name="greedy")
     assert answers(service)
 
@@ -171,7 +171,7 @@ def test_eight_clients_wait_neither_for_an_idle_one_nor_for_silent_connections(s
         for _ in range(9):
             returning = stack.enter_context(service.client())
         assert returning.setup.bytes < GALLERY.nbytes / 100
-        with pytest.raises(BioveilError, match="10 clients already"):
+        with pytest.raises(BioveilError, match="All 10 places"):
             service.client()
     assert answers(service)
 

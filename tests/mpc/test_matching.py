@@ -63,7 +63,7 @@ def test_a_local_party_that_is_killed_is_named_and_takes_the_other_along():
         started = children() - before
         (dealer,) = (p for p in started if b"fixed" not in Path(f"/proc/{p}/cmdline").read_bytes())
         os.kill(dealer, signal.SIGKILL)
-        with pytest.raises(BioveilError, match="lost the dealer"):
+        with pytest.raises(BioveilError, match="dealer left"):
             session.scores(torch.randn(1, 8))
     assert children() == before
 

@@ -14,7 +14,7 @@ from bioveil.mpc import Client, dealing, network
 from bioveil.mpc.dealing import Kind, Request
 from bioveil.mpc.link import MAX_FRAME
 from bioveil.mpc.server import Server
-from bioveil.mpc.templates import GalleryFiles
+from bioveil.mpc.templates import template_files
 
 
 @pytest.fixture
@@ -49,7 +49,7 @@ def test_silence_ends_in_an_error_that_names_the_party():
     links = wires(timeout=0.1)
     with pytest.raises(BioveilError, match=r"dealer was silent for 0\.1 s"):
         Client(links["client", "server"], links["client", "dealer"])
-    with pytest.raises(BioveilError, match="client lost the dealer"):
+    with pytest.raises(BioveilError, match=r"client ended the session\. The dealer was silent"):
         links["server", "client"].receive(1)
 
 
@@ -128,7 +128,7 @@ def test_a_frame_of_another_size_or_past_the_limit_is_not_read():
         Request(Kind.AND, 1 << 40, 2),
         Request(Kind.AND, 1, 60),
         Request(Kind.BORROW, 1, 5),
-        Request(Kind.GALLERY, 1 << 19, 4096, 8),
+        Request(Kind.GALLERY, 1, 4096, 8),
         Request(Kind.HEAT, 1, 1),
         Request(Kind.HEAT, 1, 1 << 20),
         Request(Kind.QUERY, 3, 4),
@@ -141,15 +141,15 @@ def test_the_dealer_refuses_what_is_too_large_or_fits_no_mask(pool, request_):
     links = wires()
     dealing_ = pool.submit(deal, links)
     server = links["server", "dealer"]
-    gallery = Request(Kind.GALLERY, 2, 4, 8), [1], [1, 2, 3, 4], [2]
-    for words in links["client", "dealer"].receive(2), *gallery, request_:
-        server.send(words)
+    server.send(links["client", "dealer"].receive(2))
+    server.send(Request(Kind.GALLERY, 1, 4, 8), [1, 2, 3, 4], [2])  # one block of two rows
+    server.send(request_, *([[1, 2, 3, 4], [1 << 19]] if request_.kind == Kind.GALLERY else []))
     assert "does not follow" in str(dealing_.exception())
 
 
 def test_a_ticket_serves_once_and_only_at_its_own_dealer(pool, tmp_path):
     np.save("gallery.npy", np.eye(3))
-    server, dealer = Server(GalleryFiles(tmp_path).source(), "fixed-gallery"), dealing.Dealer()
+    server, dealer = Server(template_files(tmp_path), "fixed-gallery"), dealing.Dealer()
     first, replay = wires(), wires()
     dealer.meet(first["dealer", "client"])
     for words in first["dealer", "client"].given:
@@ -171,5 +171,5 @@ def test_masks_that_do_not_cancel_give_an_error_and_no_answer(mode):
         pytest.raises(BioveilError, match="impossible numbers"),
         threaded(torch.eye(3), mode, 0.5 if mode == "decision" else None) as client,
     ):
-        client._matcher._supply.products(Request(Kind.PICK))
+        client._matcher._supply.deal(Request(Kind.PICK))
         (client.decisions if mode == "decision" else client.scores)(torch.eye(3))

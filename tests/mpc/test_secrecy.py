@@ -10,7 +10,7 @@ import torch
 from lightning import seed_everything
 from parties import cosines, stock_view, threaded
 
-from bioveil.mpc import dealing, protocols, ring
+from bioveil.mpc import dealing, protocols, ring, templates
 from bioveil.mpc.protocols import MODES, crypten
 
 SEED = 7
@@ -49,14 +49,20 @@ def session(monkeypatch):
         def call(*arguments):
             result = function(*arguments)
             role = threading.current_thread().name.partition("_")[0].replace("MainThread", "client")
-            held[role].append(getattr(result, "share", result).clone())
+            parts = result if isinstance(result, list) else [getattr(result, "share", result)]
+            held[role] += [part.clone() for part in parts]
             return result
 
         return call
 
-    monkeypatch.setattr(dealing, "_drawn", recorded(dealing._drawn))
-    monkeypatch.setattr(ring, "products", recorded(ring.products))
-    for step in "_masking_anew", "_dots", "_servers_term", "_early_terms":
+    for module, name in (
+        (dealing, "drawn"),
+        (templates, "drawn"),
+        (ring, "products"),
+        (ring, "combine"),
+    ):
+        monkeypatch.setattr(module, name, recorded(getattr(module, name)))
+    for step in "_masking_anew", "_dots":
         monkeypatch.setattr(protocols.Matcher, step, recorded(getattr(protocols.Matcher, step)))
 
     def run(mode, *batches, gallery=GALLERY):
@@ -174,24 +180,30 @@ def test_what_is_prepared_serves_one_batch_or_none():
 
 def test_every_draw_is_new_and_its_bits_are_fair():
     stream, request = dealing.Stream(torch.arange(4)), dealing.Request(dealing.Kind.AND, 30_001)
-    shape = torch.int64, (30_001,)
-    words = torch.cat([stream.draw(request, product, *shape) for product in (False, False, True)])
+    layout = [(torch.int64, (30_001,))]
+    words = torch.cat(stream.draw(request, layout) + stream.draw(request, 2 * layout))
     assert len(words.unique()) == len(words)
     assert np.unpackbits(words.numpy().view(np.uint8)).reshape(-1, 64).mean(0) == pytest.approx(
         0.5, abs=0.01
     )
-    other = dealing.Stream(torch.arange(4)).draw(request._replace(queries=2), False, *shape)
+    (other,) = dealing.Stream(torch.arange(4)).draw(request._replace(queries=2), layout)
     assert not torch.isin(other, words).any()
 
 
 def test_the_dealer_hears_only_shapes_and_traffic_hides_the_decision(session):
     (_, hit), (_, miss) = (session("decision", query) for query in (GALLERY[:1], -GALLERY[:1]))
     assert not hit["dealer", "client"].received
-    # The first five frames are the ticket and the keys of the gallery's masks.
-    requests = [torch.cat(links["dealer", "server"].received[5:]) for links in (hit, miss)]
-    assert requests[0].equal(requests[1])
-    asked = [[x.shape for x in links["server", "client"].given[-16:]] for links in (hit, miss)]
+    # The first four frames are the ticket and the keys of the gallery's masks.
+    heard = [links["dealer", "server"].received[4:] for links in (hit, miss)]
+    requests = [[x.tolist() for x in frames if x[0] != dealing.Kind.WAIT] for frames in heard]
+    assert requests[0] == requests[1]
+    asked = []
+    for links in hit, miss:
+        frames = links["server", "client"].given
+        unchanged = max(n for n, x in enumerate(frames) if x.tolist() == [0])  # the batch begins
+        asked.append([x.shape for x in frames[unchanged:]])
     assert asked[0] == asked[1]
+    assert len(asked[0]) > 5
 
 
 def test_cryptens_own_generators_do_not_exist(session):

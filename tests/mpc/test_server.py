@@ -2,18 +2,20 @@
 
 import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from parties import cosines, visit
+from parties import Tapped, cosines, deal, visit, wires
 
 from bioveil.audit.sealed import session
 from bioveil.errors import BioveilError
+from bioveil.mpc import Client, connect
 from bioveil.mpc.server import Ledger, Server
-from bioveil.mpc.templates import Enrolled, GalleryFiles, Source
+from bioveil.mpc.templates import Enrolled, Source, template_files
 
 KEPT, LENGTH = Path("kept.npz"), 128
 ROW = 4 * LENGTH + 64  # bytes, with its name
@@ -30,7 +32,8 @@ class People:
         return Server(source, "decision", 0.9, Ledger(Path("people")))
 
     def read(self):
-        return Enrolled(torch.stack(list(self.templates.values())), list(self.templates))
+        templates = self.templates
+        return Enrolled(torch.stack(list(templates.values())), list(templates))
 
 
 def test_a_returning_client_fetches_only_what_changed_even_after_a_restart():
@@ -100,13 +103,65 @@ def test_a_claim_meets_one_row_and_leaves_nothing_on_disk():
         assert client.rows == 1
 
 
+def test_the_dealer_cannot_tell_who_is_claimed():
+    server, keys = People(40).server(), []
+    for _ in range(2):
+        with visit(server, claim="person 3") as client:
+            keys += [x for x in client.links["dealer", "server"].received if x.shape == (1, 4)]
+    assert len(torch.cat(keys).unique()) == 8
+    links = wires()
+    with ThreadPoolExecutor(2) as pool:
+        dealt = pool.submit(deal, links)
+        pool.submit(server.serve, links["server", "client"], links["server", "dealer"])
+        with pytest.raises(BioveilError, match="No Birch is enrolled"):
+            Client(links["client", "server"], links["client", "dealer"], "Birch")
+    assert "Birch" not in str(dealt.exception())
+
+
+@pytest.mark.parametrize("claim", ["", " ", "\a"])
+def test_a_claim_that_would_count_as_none_is_refused_before_any_connection(claim):
+    with pytest.raises(BioveilError, match="cannot be a name"):
+        connect("no address", "no address", claim=claim)
+
+
+def test_the_dealer_waits_for_a_first_visit_that_takes_longer_than_its_timeout():
+    people, links = People(1000), wires()
+    server, slow = people.server(), links["server", "client"]
+    slow.send = lambda *frames: time.sleep(0.06) or Tapped.send(slow, *frames)
+    links["dealer", "server"].timeout = 2
+    with ThreadPoolExecutor(2) as pool:
+        pool.submit(deal, links)
+        pool.submit(server.serve, slow, links["server", "dealer"])
+        with Client(links["client", "server"], links["client", "dealer"]) as client:
+            assert client.setup.seconds > 2
+            assert client.names(people.read().templates[:1]) == ["person 0"]
+
+
+def test_clients_side_by_side_get_right_answers_while_people_come_and_go():
+    people = People(300)
+    server, templates = people.server(), people.read().templates
+
+    def ask(first):
+        with visit(server, KEPT) as client:
+            return [client.names(templates[row, None])[0] for row in range(first, 240, 40)]
+
+    with ThreadPoolExecutor(4) as pool:
+        answers = pool.map(ask, range(4))
+        for leaver in range(10, 30):  # so that the rows of those who stay keep moving
+            people.templates = {
+                k: v for k, v in people.templates.items() if k != f"person {leaver}"
+            }
+            time.sleep(0.02)
+    assert list(answers) == [[f"person {n}" for n in range(first, 240, 40)] for first in range(4)]
+
+
 @pytest.mark.parametrize(("hourly", "limit", "hours"), [(None, 1000, 24), (5, 5, 1)])
 def test_the_limit_outlasts_a_restart_and_ends_with_its_time(hourly, limit, hours, monkeypatch):
     np.save("gallery.npy", np.eye(2))
 
     def ask(count):
         source, ledger = (
-            GalleryFiles(Path("gallery.npy")).source(),
+            template_files(Path("gallery.npy")),
             Ledger(Path("gallery.npy"), hourly),
         )
         with visit(Server(source, "decision", 0.9, ledger)) as client:
@@ -128,7 +183,7 @@ def test_the_server_sets_its_threshold_and_raises_it_as_the_gallery_grows(tmp_pa
     gallery = F.normalize(gallery)
     owners = gallery[:20] + 0.03 * torch.randn(20, 64)
     np.save("first.npy", gallery[:20])
-    server = Server(GalleryFiles(tmp_path).source(), "decision")
+    server = Server(template_files(tmp_path), "decision")
     first = server.edition().threshold
     with visit(server) as client:
         for _ in range(2):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from bioveil.errors import BioveilError
-from bioveil.mpc.templates import GalleryFiles, read_templates
+from bioveil.mpc.templates import read_templates, template_files
 
 
 @pytest.mark.parametrize("dtype", ["<f2", ">f4", "<f8"])
@@ -42,7 +42,7 @@ def test_bad_files_are_named():
 
 def test_new_files_are_appended_a_bad_one_waits_and_a_removed_one_is_revoked(tmp_path):
     said = []
-    gallery = GalleryFiles(tmp_path, said.append).source()
+    gallery = template_files(tmp_path, said.append)
     with pytest.raises(BioveilError, match="holds no"):
         gallery.read()
     np.save("c.npy", np.full((1, 2), 3.0))

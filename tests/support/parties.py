@@ -18,7 +18,7 @@ from bioveil.mpc.link import Link
 from bioveil.mpc.network import connected_pair
 from bioveil.mpc.protocols import crypten
 from bioveil.mpc.server import Server
-from bioveil.mpc.templates import GalleryFiles
+from bioveil.mpc.templates import template_files
 
 
 def cosines(queries, gallery):
@@ -73,7 +73,7 @@ def threaded(gallery, mode="fixed-gallery", threshold=None):
     """A `visit` to a new server, with the `folder` that it enrols from."""
     with TemporaryDirectory() as folder:
         np.save(Path(folder, "first.npy"), gallery)
-        with visit(Server(GalleryFiles(Path(folder)).source(), mode, threshold)) as client:
+        with visit(Server(template_files(Path(folder)), mode, threshold)) as client:
             client.folder = Path(folder)
             yield client
 

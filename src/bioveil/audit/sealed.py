@@ -148,13 +148,11 @@ def transcripts(
         for batch in padded.split(_BATCH):
             heard.clear()
             client.prepare(_BATCH)
-            prepared = client._matcher.prepared
-            assert prepared is not None
-            early = sum(part.shape[1] for part in heard)
+            mask, early = client._matcher.prepared[0][0], sum(part.shape[1] for part in heard)
             rows.append(client.decisions(batch))
             real.append(torch.cat(heard, 1))
-            mask, rest = prepared.query_masks[0], real[-1].shape[1] - early
-            unmasked.append(real[-1] + F.pad(mask, (early, rest - mask.shape[1])))
+            unmasked.append(real[-1].clone())
+            unmasked[-1][:, early : early + mask.shape[1]] += mask
     count = len(queries)
     return torch.cat(real)[:count], torch.cat(unmasked)[:count], torch.cat(rows)[:count]
 

@@ -1,11 +1,7 @@
-"""Secure matching beside stock CrypTen, each in processes of its own, over TCP on loopback.
-
-Q queries, N gallery rows, L template length.
-"""
+"""Secure matching beside stock CrypTen, each in processes of its own, over TCP on loopback."""
 
 import multiprocessing
 import os
-import queue
 import random
 import socket
 import statistics
@@ -13,8 +9,10 @@ import sys
 import tempfile
 import threading
 import time
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,51 +31,36 @@ from bioveil.mpc.protocols import CLIENT, SERVER, crypten
 from bioveil.protection import PolyProtect
 
 _THRESHOLD = 0.5
-# For each mode, the lines to measure: queries a batch, and batches.
-_PLAN = {"paper": [(1, 3)], "fixed-gallery": [(1, 24), (48, 3)], "decision": [(1, 24)]}
+# The lines to measure: the mode, queries a batch, and batches.
+_PLAN = ("paper", 1, 3), ("fixed-gallery", 1, 24), ("fixed-gallery", 48, 3), ("decision", 1, 24)
 _STOCK_QUERIES = _DELAYED_BATCHES = 3
 _DELAY = 0.02  # seconds each way, between client and server
 
 
-def matching(_: torch.device, rows: int = 85_742, size: int = 512) -> Lines:
+def matching(_device: torch.device, rows: int = 85_742, size: int = 512) -> Lines:
     """Always on the CPU. Times and bytes are medians for one query.
 
     The `online` times are of further queries, for which `decision` has prepared.
     """
     gallery, queries = templates(rows, size, 144)
-    exact = gallery.double()
-    scores, setup, costs = stock(gallery, queries[:_STOCK_QUERIES])
-    agreement = Agreement(exact)
-    agreement.add_scores(queries[:_STOCK_QUERIES], scores)
-    lines = [_line("stock CrypTen", 1, costs, setup, agreement)]
-    for mode in progress(list(_PLAN), "matching"):
-        lines += _lines_of(mode, gallery, queries, exact)
+    asked = queries[:_STOCK_QUERIES]
+    lines = [_line("stock CrypTen", gallery, asked, *stock(gallery, asked))]
+    for mode, batch, count in progress(_PLAN, "matching"):
+        asked, decides = queries[: batch * count], mode == "decision"
+        batches = asked.split(batch)
+        with LocalSession(gallery, mode, _THRESHOLD if decides else None) as session:
+            lines.append(_line(mode, gallery, asked, *_measure(session, batches), session.setup))
+            if decides:
+                _, costs = _measure(session, batches, prepared=True)
+                lines[-1]["online ms"] = 1000 * _median(costs, "seconds", batch)
+            delay(session._server, _DELAY)
+            _, costs = _measure(session, batches[:_DELAYED_BATCHES], prepared=decides)
+            lines[-1]["online ms at 20 ms"] = 1000 * _median(costs, "seconds", batch)
     for line in lines:
         line["times faster"] = lines[0]["ms"] / line["ms"]
         line["times faster online"] = lines[0]["ms"] / line["online ms"]
         line["times fewer bytes"] = lines[0]["MB"] / line["MB"]
     return lines
-
-
-def _lines_of(mode: str, gallery: Tensor, queries: Tensor, exact: Tensor) -> Lines:
-    lines = []
-    with LocalSession(gallery, mode, _THRESHOLD if mode == "decision" else None) as session:
-        for batch, count in _PLAN[mode]:
-            batches, agreement = queries[: batch * count].split(batch), Agreement(exact)
-            costs = _measure(session, batches, agreement)
-            lines.append(_line(mode, batch, costs, session.setup, agreement))
-            if mode == "decision":
-                lines[-1]["online ms"] = _online_ms(session, batches, exact)
-        delay(session._server, _DELAY)
-        for line in lines:
-            batches = queries.split(line["batch"])[:_DELAYED_BATCHES]
-            line["online ms at 20 ms"] = _online_ms(session, batches, exact)
-    return lines
-
-
-def _online_ms(session: LocalSession, batches: tuple[Tensor, ...], exact: Tensor) -> float:
-    costs = _measure(session, batches, Agreement(exact), prepared=session.mode == "decision")
-    return 1000 * statistics.median(cost.seconds for cost in costs) / len(batches[0])
 
 
 def delay(link: Link, seconds: float) -> None:
@@ -87,23 +70,18 @@ def delay(link: Link, seconds: float) -> None:
         end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         end.setblocking(end is not link.connection)
 
-    def take(source: socket.socket, held: queue.SimpleQueue[tuple[float, bytes]]) -> None:
-        with suppress(OSError):
+    def deliver(target: socket.socket, data: bytes, due: float) -> None:
+        time.sleep(max(0, due - time.perf_counter()))
+        target.sendall(data)
+
+    def relay(source: socket.socket, target: socket.socket) -> None:
+        with target, suppress(OSError), ThreadPoolExecutor(1) as in_order:
             while data := source.recv(1 << 20):
-                held.put((time.perf_counter() + seconds, data))
-        held.put((0, b""))
+                in_order.submit(deliver, target, data, time.perf_counter() + seconds)
+            in_order.submit(target.shutdown, socket.SHUT_RDWR)
 
-    def give(target: socket.socket, held: queue.SimpleQueue[tuple[float, bytes]]) -> None:
-        with target, suppress(OSError):
-            for due, data in iter(held.get, (0, b"")):
-                time.sleep(max(0, due - time.perf_counter()))
-                target.sendall(data)
-            target.shutdown(socket.SHUT_RDWR)
-
-    for source, target in (near, far), (far, near):
-        held = queue.SimpleQueue[tuple[float, bytes]]()
-        for work, end in (take, source), (give, target):
-            threading.Thread(target=work, args=(end, held), daemon=True).start()
+    for ends in (near, far), (far, near):
+        threading.Thread(target=relay, args=ends, daemon=True).start()
 
 
 def templates(rows: int, size: int, count: int) -> tuple[Tensor, Tensor]:
@@ -123,18 +101,14 @@ def templates(rows: int, size: int, count: int) -> tuple[Tensor, Tensor]:
     return protection.protect(embeddings, keys), queries
 
 
-def stock(gallery: Tensor, queries: Tensor) -> tuple[Tensor, Cost, list[Cost]]:
-    """CrypTen as its tutorials use it, on unit vectors: the scores, the set-up, each query."""
+def stock(gallery: Tensor, queries: Tensor) -> tuple[Tensor, list[Cost], Cost]:
+    """CrypTen as its tutorials use it, on unit vectors: the scores, each query, and the set-up."""
     inputs = unit_length(gallery).numpy(), unit_length(queries).numpy()
     context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(2, context) as pool:
-        shapes = gallery.shape, queries.shape
-        parties = [
-            pool.submit(_stock_party, rank, Path(folder), inputs[rank], *shapes)
-            for rank in (SERVER, CLIENT)
-        ]
-        scores, setup, costs = [party.result() for party in parties][CLIENT]
-    return torch.from_numpy(scores), setup, costs
+        party = partial(_stock_party, Path(folder), *inputs)
+        _, (scores, costs) = pool.map(party, [SERVER, CLIENT])
+    return torch.from_numpy(scores), costs[1:], costs[0]
 
 
 def start_stock_crypten(rank: int, folder: Path) -> None:
@@ -149,62 +123,60 @@ def start_stock_crypten(rank: int, folder: Path) -> None:
     crypten.cfg.communicator.verbose = True  # or it counts nothing
 
 
-def _stock_party(
-    rank: int, folder: Path, held: Any, gallery_shape: torch.Size, queries_shape: torch.Size
-) -> tuple[Any, Cost, list[Cost]]:
+def _stock_party(folder: Path, gallery: Any, queries: Any, rank: int) -> tuple[Any, list[Cost]]:
+    """Of each input, CrypTen takes the values from its `src` and from the other only the shape."""
     start_stock_crypten(rank, folder)
-    communicator = crypten.communicator.get()
-    gallery = torch.from_numpy(held) if rank == SERVER else torch.zeros(gallery_shape)
-    queries = torch.from_numpy(held) if rank == CLIENT else torch.zeros(queries_shape)
+    link, scores, costs = crypten.communicator.get(), [], []
 
-    def start() -> float:
-        communicator.barrier()
-        communicator.reset_communication_stats()
-        return time.perf_counter()
+    @contextmanager
+    def measured() -> Iterator[None]:
+        link.barrier()
+        link.reset_communication_stats()
+        start = time.perf_counter()
+        yield
+        costs.append(Cost(time.perf_counter() - start, link.comm_rounds, link.comm_bytes))
 
-    def since(began: float) -> Cost:
-        return Cost(time.perf_counter() - began, communicator.comm_rounds, communicator.comm_bytes)
-
-    began = start()
-    encrypted = crypten.cryptensor(gallery, src=SERVER)
-    setup, scores, costs = since(began), [], []
-    for query in queries:
-        began = start()
-        product = encrypted.matmul(crypten.cryptensor(query, src=CLIENT))
-        scores.append(product.get_plain_text(dst=CLIENT))
-        costs.append(since(began))
+    with measured():
+        encrypted = crypten.cryptensor(torch.from_numpy(gallery), src=SERVER)
+    for query in torch.from_numpy(queries):
+        with measured():
+            product = encrypted.matmul(crypten.cryptensor(query, src=CLIENT))
+            scores.append(product.get_plain_text(dst=CLIENT))
     crypten.uninit()
-    return torch.stack(scores).numpy() if rank == CLIENT else None, setup, costs
+    return torch.stack(scores).numpy() if rank == CLIENT else None, costs
 
 
 def _measure(
-    session: LocalSession, batches: tuple[Tensor, ...], agreement: Agreement, prepared: bool = False
-) -> list[Cost]:
+    session: LocalSession, batches: tuple[Tensor, ...], prepared: bool = False
+) -> tuple[Tensor, list[Cost]]:
     ask = session.decisions if session.mode == "decision" else session.scores
-    costs, answers = [], []
+    answers, costs = [], []
     for batch in batches:
         if prepared:
             session.prepare(len(batch))
         session.online = Cost()
         answers.append(ask(batch))
         costs.append(session.online)
-    if session.mode == "decision":
-        agreement.add_decisions(torch.cat(batches), torch.cat(answers), _THRESHOLD)
-    else:
-        agreement.add_scores(torch.cat(batches), torch.cat(answers))
-    return costs
+    return torch.cat(answers), costs
+
+
+def _median(costs: list[Cost], field: str, batch: int) -> float:
+    return float(statistics.median(getattr(cost, field) for cost in costs) / batch)
 
 
 def _line(
-    mode: str, batch: int, costs: list[Cost], setup: Cost, agreement: Agreement
+    mode: str, gallery: Tensor, queries: Tensor, answers: Tensor, costs: list[Cost], setup: Cost
 ) -> dict[str, Any]:
-    def a_query(field: str) -> float:
-        return float(statistics.median(getattr(cost, field) for cost in costs) / batch)
-
+    agreement, batch = Agreement(gallery), len(queries) // len(costs)
+    if mode == "decision":
+        agreement.add_decisions(queries, answers, _THRESHOLD)
+    else:
+        agreement.add_scores(queries, answers)
+    a_query = partial(_median, costs, batch=batch)
     return {
         "mode": mode,
         "batch": batch,
-        "queries": batch * len(costs),
+        "queries": len(queries),
         "ms": 1000 * a_query("seconds"),
         "online ms": 1000 * a_query("seconds"),
         "online ms at 20 ms": None,

@@ -3,7 +3,8 @@
 import argparse
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,7 +14,6 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from bioveil.mpc import Client
-    from bioveil.mpc.link import Link
 
 _ADDRESSES = {"dealer": "127.0.0.1:7470", "server": "127.0.0.1:7471"}
 _SCORES_AT_ONCE = 1 << 24
@@ -119,15 +119,15 @@ def _certificates(options: argparse.Namespace) -> None:
 
 
 def _dealer(options: argparse.Namespace) -> None:
-    from bioveil.mpc.dealing import Dealer
-    from bioveil.mpc.network import Door, Endpoint
+    from bioveil.mpc import dealing, network
 
-    endpoint = Endpoint("dealer", [options.listen], options.timeout, options.certificate)
-    dealer, absent = Dealer(), ["client", "server"]
-    with Door(endpoint, options.listen, tuple(absent), _say) as door:
+    endpoint = network.Endpoint("dealer", [options.listen], options.timeout, options.certificate)
+    dealer, absent = dealing.Dealer(), ["client", "server"]
+    session = dealer.meet if options.keep_running else None
+    with network.Door(endpoint, options.listen, tuple(absent), _say, session) as door:
         _say(f"The dealer listens on {door.address}")
-        while options.keep_running:
-            _in_background(dealer.meet, door.next())
+        if options.keep_running:
+            threading.Event().wait()
         while True:
             link = door.next(" and no ".join(absent) or "server")
             absent = [role for role in absent if role != link.peer]
@@ -137,21 +137,18 @@ def _dealer(options: argparse.Namespace) -> None:
 
 
 def _server(options: argparse.Namespace) -> None:
-    from bioveil.mpc import protocols
-    from bioveil.mpc.dealing import TICKET_WORDS
-    from bioveil.mpc.link import Refusal, closed_on_error
-    from bioveil.mpc.network import Door, Endpoint
+    from bioveil.mpc import dealing, network, protocols, templates
+    from bioveil.mpc.link import Link, LinkError, closed_on_error
     from bioveil.mpc.server import Ledger, Server
-    from bioveil.mpc.templates import GalleryFiles
 
     require_at_least("--", 1, **{"max-clients": options.max_clients})
     if options.max_queries is not None:
         require_at_least("--", 1, **{"max-queries": options.max_queries})
     protocols.check_mode(options.mode, options.threshold)
     addresses = options.listen, options.dealer
-    endpoint = Endpoint("server", addresses, options.timeout, options.certificate)
+    endpoint = network.Endpoint("server", addresses, options.timeout, options.certificate)
     if not is_database(options.gallery):
-        source = GalleryFiles(options.gallery, _say).source()
+        source = templates.template_files(options.gallery, _say)
     elif options.mode == "decision":
         from bioveil.deployment.sealed import served
 
@@ -162,39 +159,26 @@ def _server(options: argparse.Namespace) -> None:
     server = Server(source, options.mode, options.threshold, ledger, _say)
     places = threading.Semaphore(options.max_clients)
 
-    def serve(client: "Link") -> None:
+    def serve(client: Link) -> None:
         with closed_on_error(client):
             if not places.acquire(timeout=1):
-                message = f"The server has {options.max_clients} clients already. Ask again later."
-                raise Refusal("client", message)
+                raise LinkError(f"All {options.max_clients} places are taken. Ask again later.")
             try:
                 answered = server.serve(client, endpoint.dial(options.dealer, "dealer"))
             finally:
                 places.release()
         _say(f"The session has ended after {answered:,} queries from {client.name}.")
 
-    with Door(endpoint, options.listen, ["client"], _say) as door:
+    session = serve if options.keep_running else None
+    with network.Door(endpoint, options.listen, ["client"], _say, session) as door:
         _say(f"Each client may make {ledger.allowance}.")
         _say(f"The server listens on {door.address}")
-        dealer = endpoint.dial(options.dealer, "dealer")  # so that a fault shows at once
-        dealer.send([0] * TICKET_WORDS)
-        dealer.close()
-        while options.keep_running:
-            _in_background(serve, door.next())
+        with closing(endpoint.dial(options.dealer, "dealer")) as dealer:
+            dealer.send([0] * dealing.TICKET_WORDS)  # no session, but a fault shows at once
+        if options.keep_running:
+            threading.Event().wait()
         client = door.next("client")
     serve(client)
-
-
-def _in_background(session: Callable[["Link"], object], link: "Link") -> None:
-    """Run a session in a thread, so that its waits and its failure are its own."""
-
-    def run_session() -> None:
-        try:
-            session(link)
-        except (BioveilError, OSError) as error:
-            _say(f"A session of {link.name} broke off: {error}")
-
-    threading.Thread(target=run_session, daemon=True).start()
 
 
 def is_database(path: Path) -> bool:
@@ -223,25 +207,18 @@ def _client(options: argparse.Namespace) -> None:
                 for part in queries.split(_SCORES_AT_ONCE // client.rows):
                     print("\n".join(_matches(client, part, count, options.top)), flush=True)
                     count += len(part)
-    costs = {"Set-up": client.setup, "Ahead": client.ahead, f"{count:,} queries": client.online}
-    for name, cost in costs.items():
-        if cost.rounds or name != "Ahead":
-            _say(f"{name}: {cost.seconds:.2f} s, {cost.rounds:,} rounds, {cost.bytes:,} bytes.")
+    for name, cost in ("Set-up", client.setup), (f"{count:,} queries", client.online):
+        _say(f"{name}: {cost.seconds:.2f} s, {cost.rounds:,} rounds, {cost.bytes:,} bytes.")
 
 
 def _from_standard_input(client: "Client") -> Iterator["Tensor"]:
     from bioveil.mpc.templates import read_templates
 
-    paths, size = (Path(line.rstrip("\r\n")) for line in sys.stdin if line.strip()), 1
-    while True:
-        if client.mode == "decision":
-            client.prepare(size)  # while we wait, and for a file like the last
-        path = next(paths, None)
-        if path is None:
-            return
-        queries = read_templates(path, client.length)
-        size = len(queries)
+    client.prepare()
+    for line in filter(str.strip, sys.stdin):
+        queries = read_templates(Path(line.rstrip("\r\n")), client.length)
         yield queries
+        client.prepare(len(queries))  # while we wait, and for a file like the last
 
 
 def _matches(client: "Client", queries: "Tensor", first: int, top: int) -> Iterator[str]:

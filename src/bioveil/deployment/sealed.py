@@ -3,9 +3,8 @@
 import json
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -55,14 +54,17 @@ def identify_sealed(
     Only secret shares leave this machine, and no score comes back. With `name` the photos are
     verified against that person alone, and the server learns the claim but not the answer.
     """
-    # The server would take it for no claim, and anyone enrolled would be accepted.
-    if name is not None and not (name.strip() and name.isprintable()):
-        raise BioveilError(f"{name!r} cannot be a name. Give that of an enrolled person.")
-    with connect(server, dealer, timeout, certificate, name or "") as client:
+    with connect(server, dealer, timeout, certificate, name) as client:
         # The terms come first, since they settle a foreign model's pixel range without a trial.
         as_queries = _agreed(client.terms, model)
-        with _kept_alive(client):
-            results = model.try_each(photos)
+        embedded = threading.Event()
+        with ThreadPoolExecutor(1) as pool:
+            refreshing = pool.submit(_keep_alive, client, embedded)
+            try:
+                results = model.try_each(photos)
+            finally:
+                embedded.set()
+        refreshing.result()
         embeddings = [result for result in results if isinstance(result, Tensor)]
         names = client.names(as_queries(torch.stack(embeddings))) if embeddings else []
     answers = iter(names)
@@ -72,22 +74,9 @@ def identify_sealed(
     ]
 
 
-@contextmanager
-def _kept_alive(client: Client) -> Iterator[None]:
-    """However long the block takes, the server does not time out on this client."""
-    done = threading.Event()
-
-    def refresh() -> None:
-        while not done.wait(1):
-            client.refresh()
-
-    with ThreadPoolExecutor(1) as pool:
-        refreshing = pool.submit(refresh)
-        try:
-            yield
-        finally:
-            done.set()
-    refreshing.result()
+def _keep_alive(client: Client, until: threading.Event) -> None:
+    while not until.wait(1):
+        client.refresh()
 
 
 def _agreed(text: str, model: Embedder) -> Callable[[Tensor], Tensor]:

@@ -14,7 +14,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -27,15 +27,15 @@ from bioveil import files
 from bioveil.errors import BioveilError
 from bioveil.mpc import protocols, ring
 from bioveil.mpc.dealing import TICKET_WORDS, Dealer, Supply
-from bioveil.mpc.link import MAX_FRAME, Link, PartyLost, closed_on_error, empty, printable
+from bioveil.mpc.link import MAX_FRAME, Link, LinkError, closed_on_error, empty, printable
 from bioveil.mpc.network import Endpoint, check_timeout, connected_pair
 from bioveil.mpc.server import Server
-from bioveil.mpc.templates import ID_WORDS, Enrolled, GalleryFiles
+from bioveil.mpc.templates import ID_WORDS, Enrolled, template_files
 
 # Not multiprocessing, which would run an unguarded script again and leaves a tracker process.
 _CHILD = "from bioveil.mpc.client import _play; _play()"
 _KEPT_FORMAT, _KEPT = 1, ("ids", "sizes", "rows", "names")
-Blocks = dict[tuple[int, ...], tuple[Tensor, Tensor]]  # masked rows and names, by their id
+_Block = tuple[bytes, tuple[Tensor, Tensor]]  # its id, and its masked rows and names
 
 
 @dataclass
@@ -52,18 +52,9 @@ class Cost:
     dealer_bytes: int = 0
 
 
-def _read_kept(path: Path) -> Blocks:
-    """No blocks if the file is missing or damaged, so that the server sends them all again."""
-    try:
-        kept = files.read_arrays(path, _KEPT_FORMAT)
-        return _split(*(torch.from_numpy(kept[key]) for key in _KEPT))
-    except (OSError, KeyError, BioveilError):
-        return {}
-
-
-def _split(ids: Tensor, sizes: Tensor, rows: Tensor, names: Tensor) -> Blocks:
+def _blocks(ids: Tensor, sizes: Tensor, rows: Tensor, names: Tensor) -> list[_Block]:
     parts = zip(rows.split(sizes.tolist()), names.split(sizes.tolist()), strict=True)
-    return dict(zip(map(tuple, ids.tolist()), parts, strict=True))
+    return list(zip(map(bytes, ids.numpy()), parts, strict=True))
 
 
 class Client:
@@ -73,8 +64,7 @@ class Client:
         mode: The server's choice: `fixed-gallery`, `paper` or `decision`.
         length: The length of a template.
         rows: The gallery's size at the last batch.
-        setup: The cost of receiving the gallery and its later changes.
-        ahead: The cost of `prepare`.
+        setup: The cost of receiving the gallery and its later changes, and of `prepare`.
         online: The cost of the queries, with whatever was not prepared.
         terms: What the server of an enrolled gallery says of its model and key, as JSON.
     """
@@ -83,62 +73,54 @@ class Client:
         self, server: Link, dealer: Link, claim: str = "", kept: Path | None = None
     ) -> None:
         """`kept` is the file in which the masked gallery stays from one session to the next."""
-        self._server, self._open, self._kept = server, True, kept
-        self._blocks = _read_kept(kept) if kept else {}
-        self._tally = 0, 0
-        self.rows, self.setup, self.ahead, self.online = 0, Cost(), Cost(), Cost()
-        with closed_on_error(server, dealer):
+        self._server, self._kept, self._held = server, kept, list[_Block]()
+        self.rows, self.setup, self.online = 0, Cost(), Cost()
+        if kept:
+            with suppress(OSError, KeyError, BioveilError):  # then the server sends all again
+                arrays = files.read_arrays(kept, _KEPT_FORMAT)
+                self._held = _blocks(*(torch.from_numpy(arrays[key]) for key in _KEPT))
+        with closing(dealer), closed_on_error(server):  # its key is all that a client needs of it
             ticket, supply = dealer.receive(TICKET_WORDS), Supply(dealer, "client")
-            dealer.close()  # its key is all that the client needs
             server.send(ticket)
             server.send_text(claim)
             mode, self.length = server.receive(2).tolist()
-            self._expect(mode in range(len(protocols.MODES)) and 0 < self.length <= ring.MAX_LENGTH)
+            server.expect(mode in range(len(protocols.MODES)))
             self.mode: str = protocols.MODES[mode]
             self.terms = server.receive_text()
-            self._matcher = protocols.Matcher("client", server, supply, self.mode)
-            self.refresh()
+            self._matcher = protocols.Matcher(server, supply, self.mode)
+        self.refresh()
 
     def refresh(self) -> None:
         """Fetch the gallery's changes, as every batch does. It also keeps a session from idling."""
-        with self._batch(self.setup, 0):
+        with self._batch(self.setup, protocols.PREPARE, 0):
             pass
 
     def scores(self, queries: Tensor) -> Tensor:
         """The cosine of each query with each row. (Q, L) -> float32 (Q, N)."""
-        if self.mode == "decision":
-            raise BioveilError("This server reveals no scores. Ask for `decisions`.")
-        return self._ask(queries)
+        return self._ask(queries, decides=False)
 
     def decisions(self, queries: Tensor) -> Tensor:
         """Each query's best row, or -1 if that is below the server's threshold. (Q, L) -> (Q,)."""
-        self._check_decides()
-        return _rows(self._ask(queries))
+        return _rows(self._ask(queries, decides=True))
 
     def names(self, queries: Tensor) -> list[str | None]:
         """As `decisions`, but the name under which that row is enrolled, or None."""
-        self._check_decides()
-        labels = self._ask(queries)
+        labels = self._ask(queries, decides=True)
         return [
             printable(label[protocols.ROW_BYTES :]) if label.any() else None for label in labels
         ]
 
     def prepare(self, queries: int = 1) -> None:
-        """Let the dealer work ahead, for the next batch of decisions if it has this size."""
-        self._check_decides()
+        """Let the dealer work ahead, for the next batch if it has this size."""
         if not 0 < queries <= ring.MAX_ROWS:
             raise BioveilError(f"A batch has 1 to {ring.MAX_ROWS:,} queries, got {queries}.")
-        with self._batch(self.ahead, protocols.PREPARE, queries):
-            size = self._matcher.batch_sizes(self._gallery, queries)[0]
-            self._matcher.prepare(self._gallery, size)
+        with self._batch(self.setup, protocols.PREPARE, queries):
+            self._matcher.prepare(self._gallery, queries)
 
     def close(self) -> None:
         """End the session. Server and dealer end too, unless they keep running."""
-        if self._open:
-            self._open = False
-            with suppress(PartyLost):  # every answer is in
-                self._server.send([protocols.END])
-            self._server.close()
+        with closing(self._server):
+            self._server.send([protocols.END, 0])
 
     def __enter__(self) -> Self:
         return self
@@ -146,57 +128,55 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _check_decides(self) -> None:
-        if self.mode != "decision":
+    def _check_open(self) -> None:
+        if self._server.connection.fileno() < 0:
+            raise BioveilError("This session has ended. Start another.")
+
+    def _ask(self, queries: Tensor, decides: bool) -> Tensor:
+        if decides and self.mode != "decision":
             raise BioveilError(f"A server in the mode {self.mode} has no threshold. Use `scores`.")
-
-    def _ask(self, queries: Tensor) -> Tensor:
+        if self.mode == "decision" and not decides:
+            raise BioveilError("This server reveals no scores. Ask for `decisions`.")
         queries = ring.checked("The batch of queries", queries, self.length)
-        encoded = ring.encode(queries, ring.norms(queries), narrow=self.mode == "decision")
-        with self._batch(self.online, len(queries)):
-            parts = encoded.split(self._matcher.batch_sizes(self._gallery, len(queries)))
-            return torch.cat([self._answer(part) for part in parts])
+        encoded = ring.encode(queries, ring.norms(queries), narrow=decides)
+        with self._batch(self.online, protocols.ASK, len(queries)):
+            return torch.cat(list(map(self._read, self._matcher.answers(self._gallery, encoded))))
 
-    def _answer(self, queries: Tensor) -> Tensor:
-        """Masks that fail to cancel leave impossible numbers, which are refused."""
-        answer = self._matcher.answer(self._gallery, queries)
-        assert answer is not None
+    def _read(self, answer: Tensor) -> Tensor:
+        """Labels or cosines. Masks that fail to cancel leave impossible numbers."""
         if self.mode == "decision":
-            self._expect(bool(_rows(answer).max() < self.rows and not answer[:, -4:].any()))
-            return answer
-        cosines = answer.double() / (1 << 2 * ring.BITS)
-        if self.mode == "paper":
-            cosines /= self._mantissas
-        self._expect(bool(cosines.abs().max() < 1.001))
-        return cosines.clamp_(-1, 1).float()
+            if _rows(answer).max() < self.rows and not answer[:, -4:].any():
+                return answer
+        else:
+            cosines = answer.double().div_(self._scales)
+            if cosines.abs().max() < 1.001:
+                return cosines.clamp_(-1, 1).float()
+        raise LinkError("The server or the dealer sent impossible numbers.")
 
     @contextmanager
-    def _batch(self, cost: Cost, *words: int) -> Iterator[None]:
+    def _batch(self, cost: Cost, step: int, queries: int) -> Iterator[None]:
         """Say what comes next, and take in the gallery's changes. A failure ends the session."""
-        if not self._open:
-            raise BioveilError("This session has ended. Start another.")
-        self._open, server = False, self._server
-        with closed_on_error(server):
+        self._check_open()
+        with closed_on_error(self._server):
             with self._charging(cost):
-                for word in words:
-                    server.send([word])
-                rows = int(server.receive(1))  # or 0, if the gallery has not changed
-            self._expect(rows > 0 or rows == 0 < self.rows)
-            if rows:
+                self._server.send([step, queries])
+                rows = int(self._server.receive(1))  # or 0, if the gallery has not changed
+            if rows or not self.rows:
                 with self._charging(self.setup):
                     self._receive_gallery(rows)
             with self._charging(cost):
                 yield
-                nanoseconds, size = server.receive(2).tolist()  # the dealer's, so far
-        cost.dealer_seconds += (nanoseconds - self._tally[0]) / 1e9
-        cost.dealer_bytes += size - self._tally[1]
-        self._open, self._tally = True, (nanoseconds, size)
+                nanoseconds, size = self._server.receive(2).tolist()
+        cost.dealer_seconds += nanoseconds / 1e9
+        cost.dealer_bytes += size
 
     def _receive_gallery(self, rows: int) -> None:
         ring.check_shape("The server's gallery", (rows, self.length))
-        self.rows, self._matcher.prepared = rows, None
+        self.rows, self._scales = rows, torch.tensor(4.0**ring.BITS)
+        self._matcher.prepared.clear()
         if self.mode == "paper":
-            self._mantissas = self._server.receive(rows).view(torch.float64).frexp().mantissa
+            norms = self._server.receive(rows).view(torch.float64)
+            self._scales = self._scales * norms.frexp().mantissa
             zeros = torch.zeros((), dtype=torch.int64).expand(rows, self.length)
             self._gallery = protocols.Gallery(zeros, zeros[:, :0])
         else:
@@ -204,24 +184,19 @@ class Client:
 
     def _receive_blocks(self) -> None:
         """Fetch those blocks of the masked gallery that we lack, and drop those that have gone."""
-        server, held = self._server, self._blocks
+        server, held = self._server, dict(self._held)
         count, width = server.receive(2).tolist()
         ids, sizes = server.receive(count, ID_WORDS), server.receive(count, dtype=torch.uint8)
-        self._expect(int(sizes.sum()) == self.rows and 0 < self.rows * width <= MAX_FRAME)
-        listed = list(map(tuple, ids.tolist()))
-        server.send(torch.tensor([block not in held for block in listed], dtype=torch.uint8))
+        server.expect(int(sizes.sum()) == self.rows and 0 < self.rows * width <= MAX_FRAME)
         word = torch.int32 if self.mode == "decision" else torch.int64
         rows, names = empty((self.rows, self.length), word), empty((self.rows, width), torch.uint8)
-        for block, size, stop in zip(listed, sizes.tolist(), sizes.cumsum(0).tolist(), strict=True):
-            rows[stop - size : stop], names[stop - size : stop] = held.get(block) or (
-                server.receive(size, self.length, dtype=word),
-                server.receive(size, width, dtype=torch.uint8),
-            )
-        arrays = ids, sizes, rows, names
-        self._blocks, self._gallery = _split(*arrays), protocols.Gallery(rows, names)
-        if self._kept and self._blocks.keys() != held.keys():
+        self._held, self._gallery = _blocks(ids, sizes, rows, names), protocols.Gallery(rows, names)
+        server.send(torch.tensor([block not in held for block, _ in self._held], dtype=torch.uint8))
+        for block, parts in self._held:
+            parts[0][:], parts[1][:] = held.get(block) or map(server.receive_like, parts)
+        if self._kept and dict(self._held).keys() != held.keys():
             with suppress(OSError, BioveilError):  # which costs the next session only time
-                kept = dict(zip(_KEPT, arrays, strict=True))
+                kept = dict(zip(_KEPT, (ids, sizes, rows, names), strict=True))
                 files.write_arrays(self._kept, {"format": _KEPT_FORMAT, **kept})
 
     @contextmanager
@@ -231,10 +206,6 @@ class Client:
         cost.seconds += time.perf_counter() - start
         cost.rounds += self._server.rounds - rounds
         cost.bytes += self._server.bytes - size
-
-    def _expect(self, plausible: bool) -> None:
-        if not plausible:
-            raise PartyLost("server", "The server or the dealer sent impossible numbers.")
 
 
 def _rows(labels: Tensor) -> Tensor:
@@ -246,7 +217,7 @@ def connect(
     dealer: str,
     timeout: float = 60.0,
     certificate: str | Path | None = None,
-    claim: str = "",
+    claim: str | None = None,
 ) -> Client:
     """Join the `bioveil party server` and `dealer` at these HOST:PORT.
 
@@ -255,12 +226,15 @@ def connect(
     the person of that name, which the server then learns. The masked gallery stays in the user's
     cache folder, so that the next session fetches only what has changed.
     """
+    # The server would take it for no claim, and anyone enrolled would be accepted.
+    if claim is not None and not (claim.strip() and claim.isprintable()):
+        raise BioveilError(f"{claim!r} cannot be a name. Give that of an enrolled person.")
     endpoint = Endpoint("client", [server, dealer], timeout, certificate)
     name = hashlib.sha256(server.encode()).hexdigest()[:32]
     kept = None if claim else platformdirs.user_cache_path("bioveil") / "sealed" / f"{name}.npz"
     to_dealer = endpoint.dial(dealer, "dealer")
     with closed_on_error(to_dealer):
-        return Client(endpoint.dial(server, "server"), to_dealer, claim, kept)
+        return Client(endpoint.dial(server, "server"), to_dealer, claim or "", kept)
 
 
 class LocalSession(Client):
@@ -287,8 +261,8 @@ class LocalSession(Client):
             Enrolled(gallery).calibrated(claimed=False)  # so that a refusal is the caller's
         with ExitStack() as stack:
             self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bioveil-")))
-            self._enrolled, self.length = 0, gallery.shape[1]
-            self.enrol(gallery)
+            self._enrolled = len(gallery)
+            files.write_arrays(self._folder / "0.npz", {"embeddings": gallery.numpy()})
             to_server, server_to_client = connected_pair()
             to_dealer, dealer_to_client = connected_pair()
             server_to_dealer, dealer_to_server = connected_pair()
@@ -300,8 +274,7 @@ class LocalSession(Client):
 
     def enrol(self, templates: Tensor) -> None:
         """Give the server more rows. The next batch is matched against them too."""
-        if not self._folder.exists():
-            raise BioveilError("This session has ended. Start another.")
+        self._check_open()
         templates = ring.checked("The enrolment", templates, self.length)
         ring.check_shape("The gallery", (self._enrolled + len(templates), self.length))
         path = self._folder / f"{self._enrolled:07}.npz"
@@ -331,7 +304,7 @@ def _play() -> None:
     """A child's life. If the client is killed, the links close and it ends by itself."""
     descriptors, timeout, terms = json.loads(sys.argv[1])
     links = [Link(socket.socket(fileno=fd), peer, timeout) for peer, fd in descriptors.items()]
-    with suppress(PartyLost):  # the client reports it
+    with suppress(LinkError):  # the client reports it
         if terms is None:
             ring.load_kernel()
             dealer = Dealer()
@@ -340,6 +313,6 @@ def _play() -> None:
             return
         folder, mode, threshold = terms
         try:
-            Server(GalleryFiles(Path(folder)).source(), mode, threshold).serve(*links)
+            Server(template_files(Path(folder)), mode, threshold).serve(*links)
         finally:
             shutil.rmtree(folder, ignore_errors=True)

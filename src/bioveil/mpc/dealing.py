@@ -12,9 +12,11 @@ import secrets
 import struct
 import threading
 import time
-from collections import Counter
+from collections import OrderedDict
+from contextlib import closing
 from enum import IntEnum
 from functools import cache
+from itertools import compress, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +26,7 @@ from torch import Tensor, int16, int32, int64, uint8
 
 from bioveil.keystream import Keystream
 from bioveil.mpc import ring
-from bioveil.mpc.link import MAX_FRAME, Link, Refusal, closed_on_error, empty
+from bioveil.mpc.link import MAX_FRAME, Link, LinkError, closed_on_error, empty
 
 TICKET_WORDS, KEY_WORDS = 2, 4
 _MOST_TICKETS, _MOST_INPUTS = 1024, 8
@@ -34,7 +36,7 @@ Layout = list[tuple[torch.dtype, tuple[int, ...]]]  # bytes are shared by XOR, a
 class Kind(IntEnum):
     WAIT = -1  # the session goes on, but needs nothing yet
     END = 0
-    GALLERY = 1  # `queries` is the bytes of a name. The keys of the server's masks B follow
+    GALLERY = 1  # `rows` blocks, with names of `queries` bytes. Each one's key and size follow
     QUERY = 2  # the client's mask a, and shares of a·Bᵀ
     PICK = 3  # as QUERY, for the bits that pick a name of `length` bytes
     MATMUL = 4  # a Beaver triple of matrices
@@ -90,6 +92,10 @@ class Request(NamedTuple):
                 return [(uint8, (queries, len(self.monomials()), rows))]
         return []
 
+    def block(self, rows: int) -> Layout:
+        """The templates and the names of so many of a gallery's rows."""
+        return [(self.word, (rows, self.length)), (uint8, (rows, self.queries))]
+
     def terms(self) -> list[tuple[int, ...]]:
         """The planes in each AND of a gate."""
         if self.kind == Kind.AND:
@@ -105,10 +111,7 @@ class Request(NamedTuple):
 @cache
 def subsets(term: tuple[int, ...]) -> list[tuple[int, ...]]:
     """All of them. The first half lack the last element, and the second are those with it added."""
-    if not term:
-        return [()]
-    without = subsets(term[:-1])
-    return without + [(*subset, term[-1]) for subset in without]
+    return [tuple(compress(term, bits[::-1])) for bits in product((0, 1), repeat=len(term))]
 
 
 def pair_differences(values: NDArray[np.int16]) -> NDArray[np.int16]:
@@ -119,6 +122,14 @@ def pair_differences(values: NDArray[np.int16]) -> NDArray[np.int16]:
     return np.ascontiguousarray(differences.reshape(len(values), -1))
 
 
+def drawn(key: bytes, layout: Layout) -> list[Tensor]:
+    stream = Keystream(key)
+    return [
+        torch.from_numpy(stream.bytes(math.prod(shape) * dtype.itemsize)).view(dtype).view(shape)
+        for dtype, shape in layout
+    ]
+
+
 class Stream:
     """A party's masks and shares, from its key.
 
@@ -127,78 +138,48 @@ class Stream:
     """
 
     def __init__(self, key: Tensor) -> None:
-        self._key, self._draws = key.numpy().tobytes(), Counter[bool]()
+        self._key, self._draws = key.numpy().tobytes(), 0
 
-    def masks(self, request: Request, role: str) -> list[Tensor]:
-        return [self.draw(request, False, *part) for part in request.masks(role)]
-
-    def products(self, request: Request) -> list[Tensor]:
-        return [self.draw(request, True, *part) for part in request.products()]
-
-    def draw(
-        self, request: Request, product: bool, dtype: torch.dtype, shape: tuple[int, ...]
-    ) -> Tensor:
-        self._draws[product] += 1
-        purpose = struct.pack("<7q", product, self._draws[product], *request)
-        return _drawn(Keystream(self._key + purpose), dtype, shape)
-
-
-def block_masks(gallery: Request, key: Tensor, rows: int) -> tuple[Tensor, Tensor]:
-    """The masks of a block's templates (rows, L) and of its names (rows, W)."""
-    stream = Keystream(key.numpy().tobytes())
-    templates = _drawn(stream, gallery.word, (rows, gallery.length))
-    return templates, _drawn(stream, uint8, (rows, gallery.queries))
-
-
-def _drawn(stream: Keystream, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-    drawn = stream.bytes(math.prod(shape) * dtype.itemsize)
-    return torch.from_numpy(drawn).view(dtype).view(shape)
+    def draw(self, request: Request, layout: Layout) -> list[Tensor]:
+        self._draws += 1
+        return drawn(self._key + struct.pack("<6q", self._draws, *request), layout)
 
 
 class Supply:
-    """The client's or the server's end of the dealer. `nanoseconds` is the dealer's work so far."""
+    """The client's or the server's end of the dealer, whose work is counted in `nanoseconds`."""
 
     def __init__(self, dealer: Link, role: str) -> None:
-        self._dealer, self._role, self.nanoseconds = dealer, role, 0
+        self._dealer, self.role, self.nanoseconds = dealer, role, 0
         self._stream = Stream(dealer.receive(KEY_WORDS))
 
-    def masks(self, request: Request) -> list[Tensor]:
-        """This party's masks. The dealer starts on their products meanwhile."""
-        if self._role == "server":
-            self._dealer.send(request)
-        return self._stream.masks(request, self._role)
-
-    def products(self, request: Request) -> list[Tensor]:
-        """This party's shares of them. Every request is collected so, in the order of asking."""
-        if self._role == "client":
-            return self._stream.products(request)
-        shares = [self._dealer.receive(*shape, dtype=dtype) for dtype, shape in request.products()]
-        self.nanoseconds += int(self._dealer.receive(1))
-        return shares
-
-    def register(self, gallery: Request, keys: Tensor, sizes: Tensor) -> None:
-        """Tell the dealer the key and the rows of each block of the server's gallery."""
-        for words in gallery, [len(keys)], keys, sizes:
-            self._dealer.send(words)
-        self.products(gallery)
+    def deal(self, *requests: Request) -> list[list[Tensor]]:
+        """For each request this party's masks, and then its shares of their products."""
+        if self.role == "client":
+            return [self._stream.draw(r, r.masks("client") + r.products()) for r in requests]
+        self._dealer.send(*requests)
+        dealt = [self._stream.draw(request, request.masks("server")) for request in requests]
+        for request, parts in zip(requests, dealt, strict=True):
+            parts += [
+                self._dealer.receive(*shape, dtype=word) for word, shape in request.products()
+            ]
+            self.nanoseconds += int(self._dealer.receive(1))
+        return dealt
 
 
 class _Gallery(NamedTuple):
     """What the masks of a gallery are made from."""
 
     request: Request
-    keys: bytes
+    keys: tuple[bytes, ...]
     sizes: tuple[int, ...]
 
-    def expand(self) -> tuple[Tensor, Tensor]:
-        _, rows, length, name_bytes, _ = self.request
-        templates = empty((rows, length), self.request.word)
-        names = empty((rows, name_bytes), uint8)
-        keys = torch.frombuffer(bytearray(self.keys), dtype=int64).view(-1, KEY_WORDS)
-        blocks = zip(keys, templates.split(self.sizes), names.split(self.sizes), strict=True)
+    def expand(self) -> list[Tensor]:
+        layout = self.request.block(sum(self.sizes))
+        templates, names = (empty(shape, dtype) for dtype, shape in layout)
+        blocks = zip(self.keys, templates.split(self.sizes), names.split(self.sizes), strict=True)
         for key, block, block_names in blocks:
-            block[:], block_names[:] = block_masks(self.request, key, len(block))
-        return templates, names
+            block[:], block_names[:] = drawn(key, self.request.block(len(block)))
+        return [templates, names]
 
 
 class Dealer:
@@ -209,80 +190,63 @@ class Dealer:
     """
 
     def __init__(self) -> None:
-        self._keys: dict[tuple[int, ...], Tensor] = {}
-        self._masks: dict[_Gallery, tuple[Tensor, Tensor]] = {}
-        self._ticketing, self._expanding = threading.Lock(), threading.Lock()
+        self._keys = OrderedDict[tuple[int, ...], Tensor]()
+        self._masks: dict[_Gallery, list[Tensor]] = {}
+        self._expanding = threading.Lock()
 
     def meet(self, link: Link) -> bool:
         """Serve this caller to its end. Returns whether that was a whole session."""
-        with closed_on_error(link):
-            served = self._serve(link) if link.peer == "server" else self._issue_ticket(link)
-        link.close()
-        return served
-
-    def _issue_ticket(self, client: Link) -> bool:
-        ticket, key = _secret(TICKET_WORDS), _secret(KEY_WORDS)
-        with self._ticketing:
+        with closing(link), closed_on_error(link):
+            if link.peer == "server":
+                return self._serve(link)
+            ticket, key = _secret(TICKET_WORDS), _secret(KEY_WORDS)
             self._keys[tuple(ticket.tolist())] = key
             if len(self._keys) > _MOST_TICKETS:
-                del self._keys[next(iter(self._keys))]
-        client.send(ticket)
-        client.send(key)
-        return False
+                self._keys.popitem(last=False)
+            link.send(ticket, key)
+            return False
 
     def _serve(self, server: Link) -> bool:
         ticket = tuple(server.receive(TICKET_WORDS).tolist())
         if not any(ticket):
             return False  # it only checks that we are here
-        with self._ticketing:
-            client_key = self._keys.pop(ticket, None)
+        client_key, server_key = self._keys.pop(ticket, None), _secret(KEY_WORDS)
         if client_key is None:
-            message = "The client and the server have different dealers. Give both the same."
-            raise Refusal("server", message)
-        server_key, gallery = _secret(KEY_WORDS), None
+            raise LinkError("The client and the server have different dealers. Give both the same.")
         server.send(server_key)
         client_stream, server_stream = Stream(client_key), Stream(server_key)
+        gallery = _Gallery(Request(Kind.GALLERY), (), ())
         while (request := Request(*server.receive(5).tolist())).kind != Kind.END:
-            if request.kind == Kind.WAIT:
-                continue
             server.expect(_allowed(request, gallery))
             if request.kind == Kind.GALLERY:
                 gallery = _receive_gallery(server, request)
-            start = time.perf_counter_ns()
-            masks = [mask.numpy() for mask in client_stream.masks(request, "client")]
-            for place, mask in enumerate(server_stream.masks(request, "server")):
-                join = np.bitwise_xor if mask.dtype == uint8 else np.add
-                join(masks[place], mask.numpy(), out=masks[place])
-            shares = client_stream.products(request)  # which become the server's, in place
-            for share, whole in zip(shares, self._products(request, masks, gallery), strict=True):
-                split = np.bitwise_xor if share.dtype == uint8 else np.subtract
-                split(whole, share.numpy(), out=share.numpy())
-            worked = time.perf_counter_ns() - start
-            for share in shares:
-                server.send(share)
-            server.send([worked])
+            elif request.kind != Kind.WAIT:
+                start, layout = time.perf_counter_ns(), request.masks("client")
+                clients = client_stream.draw(request, layout + request.products())
+                masks, shares = clients[: len(layout)], clients[len(layout) :]
+                for place, mask in enumerate(server_stream.draw(request, request.masks("server"))):
+                    ring.combine(masks[place], mask)
+                wholes = self._products(request, masks, gallery)
+                shares = [ring.combine(*p, np.subtract) for p in zip(wholes, shares, strict=False)]
+                server.send(*shares, [time.perf_counter_ns() - start])
         return True
 
-    def _products(self, request: Request, masks: list[Any], gallery: _Gallery | None) -> list[Any]:
-        if request.kind in (Kind.HEAT, Kind.CARRY):
-            return _heat_products(*masks)[: len(request.products())]
-        if request.kind in (Kind.AND, Kind.BORROW):
-            products: dict[tuple[int, ...], Any] = {}
-            for plane in range(request.length):
-                products[plane,] = masks[0][:, plane]
-            for part in sorted(request.monomials(), key=len):
-                products[part] = products[part[:-1]] & products[part[-1:]]
-            return [np.stack([products[part] for part in request.monomials()], 1)]
-        factors = [torch.from_numpy(mask) for mask in masks]
-        if request.kind == Kind.MATMUL:
-            return [ring.products(*factors).numpy()]
-        assert gallery is not None
-        templates, names = self._gallery_masks(gallery)
-        if request.kind == Kind.QUERY:
-            return [ring.products(factors[0], templates).numpy()]
-        return [ring.pick(factors[0], names).numpy()] if request.kind == Kind.PICK else []
+    def _products(self, request: Request, masks: list[Tensor], gallery: _Gallery) -> list[Tensor]:
+        match request.kind:
+            case Kind.MATMUL:
+                return [ring.products(*masks)]
+            case Kind.QUERY:
+                return [ring.products(masks[0], self._gallery_masks(gallery)[0])]
+            case Kind.PICK:
+                return [ring.pick(masks[0], self._gallery_masks(gallery)[1])]
+            case Kind.HEAT | Kind.CARRY:
+                return list(map(torch.from_numpy, _heat_products(*map(Tensor.numpy, masks))))
+        products = {(plane,): masks[0].numpy()[:, plane] for plane in range(request.length)}
+        for part in sorted(request.monomials(), key=len):
+            products[part] = products[part[:-1]] & products[part[-1:]]
+        return [torch.from_numpy(np.stack([products[part] for part in request.monomials()], 1))]
 
-    def _gallery_masks(self, gallery: _Gallery) -> tuple[Tensor, Tensor]:
+    def _gallery_masks(self, gallery: _Gallery) -> list[Tensor]:
         if len(gallery.sizes) == 1:
             return gallery.expand()  # a claimed person must not displace the whole gallery
         with self._expanding:
@@ -292,31 +256,28 @@ class Dealer:
             return self._masks[gallery]
 
 
-def _allowed(request: Request, gallery: _Gallery | None) -> bool:
+def _allowed(request: Request, gallery: _Gallery) -> bool:
     """Whether it is within the limits, and fits the gallery."""
     kind, rows, length, queries, narrow = request
-    if not (Kind.END < kind <= Kind.BORROW and min(rows, length, queries) > 0):
+    if not (Kind.WAIT <= kind <= Kind.BORROW and min(rows, length, queries) > 0):
         return False
-    if kind == Kind.GALLERY:
-        fits = rows * length <= ring.MAX_ELEMENTS and rows * queries <= MAX_FRAME
-        return fits and rows <= ring.MAX_ROWS and queries % 8 == 0
     if (kind == Kind.AND and length > _MOST_INPUTS) or (kind == Kind.BORROW and length != 6):
         return False
     if kind in (Kind.QUERY, Kind.PICK):
-        held = gallery.request if gallery else Request(Kind.END, 0)
+        held = gallery.request
         held_length = held.length if kind == Kind.QUERY else held.queries
-        if (rows, length, narrow) != (held.rows, held_length, held.narrow):
+        if (rows, length, narrow) != (sum(gallery.sizes), held_length, held.narrow):
             return False
     layout = request.masks("client") + request.products()
     return all(0 < dtype.itemsize * math.prod(shape) <= MAX_FRAME for dtype, shape in layout)
 
 
 def _receive_gallery(server: Link, request: Request) -> _Gallery:
-    count = int(server.receive(1))
-    server.expect(0 < count <= request.rows)
-    keys, sizes = server.receive(count, KEY_WORDS), server.receive(count).tolist()
-    server.expect(min(sizes) > 0 and sum(sizes) == request.rows)
-    return _Gallery(request, keys.numpy().tobytes(), tuple(sizes))
+    keys, sizes = server.receive(request.rows, KEY_WORDS), server.receive(request.rows).tolist()
+    rows, name_bytes = sum(sizes), request.queries
+    server.expect(min(sizes) > 0 and rows * request.length <= ring.MAX_ELEMENTS)
+    server.expect(rows * name_bytes <= MAX_FRAME and name_bytes % 8 == 0)
+    return _Gallery(request, tuple(map(bytes, keys.numpy())), tuple(sizes))
 
 
 def _heat_products(offsets: NDArray[np.int16], coin_bits: NDArray[np.uint8]) -> list[Any]:

@@ -1,6 +1,7 @@
 """Links between the parties. A frame is a count and that many little-endian integers.
 
-The receiver knows the size of each frame beforehand, and reads none of another size.
+The receiver knows the size of each frame beforehand, and reads none of another size. A negative
+count is a farewell: that many bytes follow, which say why the session has ended.
 
 CrypTen's own transport, gloo, does not serve here: it takes torch's default process group from
 DDP, opens ports of its own choice, and its `reduce` shows parts of the sum to the other party.
@@ -11,9 +12,9 @@ import select
 import socket
 import ssl
 import struct
-from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import chain
 
 import numpy as np
 import torch
@@ -26,19 +27,10 @@ MAX_FRAME = 1 << 26  # bytes
 _MAX_TEXT = 1 << 16
 _HEADER = struct.Struct("<q")
 _WOULD_BLOCK = BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError
-_REFUSED = ~len(ROLES)  # in place of a count, as ~role is for a party that was lost
 
 
-class PartyLost(BioveilError):
-    """`role` has left, fallen silent or never come."""
-
-    def __init__(self, role: str, message: str) -> None:
-        super().__init__(message)
-        self.role = role
-
-
-class Refusal(PartyLost):
-    """`role` is sent away, and is told this message."""
+class LinkError(BioveilError):
+    """A party has left, fallen silent or been refused. The others are told this message."""
 
 
 class Link:
@@ -56,9 +48,9 @@ class Link:
         self.rounds = self.bytes = self.sent = 0
         self._direction = ""
 
-    def send(self, words: Tensor | Sequence[int]) -> None:
+    def send(self, *frames: Tensor | Sequence[int]) -> None:
         self._turn("out")
-        self._transfer([torch.as_tensor(words)], [])
+        self._transfer([torch.as_tensor(frame) for frame in frames], [])
 
     def receive(self, *shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
         self.expect(min(shape) >= 0 and math.prod(shape) * dtype.itemsize <= MAX_FRAME)
@@ -66,6 +58,9 @@ class Link:
         words = empty(shape, dtype)
         self._transfer([], [words])
         return words
+
+    def receive_like(self, tensor: Tensor) -> Tensor:
+        return self.receive(*tensor.shape, dtype=tensor.dtype)
 
     def exchange(self, *tensors: Tensor) -> list[Tensor]:
         """Swap tensors of equal shapes. Were both sides to send first, full buffers would jam."""
@@ -75,9 +70,8 @@ class Link:
         return received
 
     def send_text(self, text: str) -> None:
-        encoded = np.frombuffer(bytearray(text.encode(errors="replace")), np.uint8)
-        self.send([len(encoded)])
-        self.send(torch.from_numpy(encoded))
+        encoded = list(text.encode(errors="replace"))
+        self.send([len(encoded)], torch.tensor(encoded, dtype=torch.uint8))
 
     def receive_text(self) -> str:
         size = int(self.receive(1))
@@ -86,20 +80,13 @@ class Link:
 
     def expect(self, plausible: bool) -> None:
         if not plausible:
-            raise PartyLost(self.peer, f"The {self.peer} does not follow bioveil's protocol.")
+            raise LinkError(f"The {self.peer} does not follow bioveil's protocol.")
 
-    def explain(self, error: PartyLost) -> None:
-        """Tell the peer, if it still listens, why it is refused or which party was lost."""
-        self.timeout = 0
-        with suppress(OSError, PartyLost):
-            if error.role != self.peer:
-                self.connection.send(_HEADER.pack(~ROLES.index(error.role)))
-            elif isinstance(error, Refusal):
-                self.connection.send(_HEADER.pack(_REFUSED))
-                self.send_text(str(error))
-
-    def close(self) -> None:
+    def close(self, farewell: str = "") -> None:
+        text = farewell.encode(errors="replace")
         with suppress(OSError):
+            if text:
+                self.connection.send(_HEADER.pack(-len(text)) + text)
             self.connection.shutdown(socket.SHUT_RDWR)
         self.connection.close()
 
@@ -109,57 +96,57 @@ class Link:
 
     def _transfer(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> None:
         """Both ways in one thread, since a TLS connection cannot be used from two."""
-        unsent, buffers = deque(_frames(outgoing)), self._buffers(incoming)
+        frames = [(_HEADER.pack(words.numel()), _bytes(words.contiguous())) for words in outgoing]
+        unsent, buffers = memoryview(b"".join(chain(*frames))), self._buffers(incoming)
         unfilled = next(buffers, None)
-        self.bytes += sum(_HEADER.size + frame.nbytes for frame in (*outgoing, *incoming))
-        self.sent += sum(_HEADER.size + frame.nbytes for frame in outgoing)
+        self.sent += len(unsent)
+        self.bytes += len(unsent) + sum(_HEADER.size + words.nbytes for words in incoming)
+        while unsent or unfilled:
+            sent, filled = self._send_some(unsent) if unsent else 0, 0
+            unsent = unsent[sent:]
+            if unfilled:
+                filled = self._receive_some(unfilled)
+                unfilled = unfilled[filled:] or next(buffers, None)
+            if not (sent or filled):
+                self._wait(select.POLLOUT * bool(unsent) | select.POLLIN * bool(unfilled))
+
+    def _receive_some(self, unfilled: memoryview) -> int:
         try:
-            while unsent or unfilled:
-                moved = 0
-                with suppress(*_WOULD_BLOCK):
-                    if unsent:
-                        moved = self.connection.send(unsent[0])
-                        unsent[0] = unsent[0][moved:]
-                        if not unsent[0]:
-                            unsent.popleft()
-                with suppress(*_WOULD_BLOCK):
-                    if unfilled:
-                        moved = self.connection.recv_into(unfilled)
-                        if not moved:
-                            raise ConnectionResetError
-                        unfilled = unfilled[moved:] or next(buffers, None)
-                if not moved:
-                    self._wait(select.POLLOUT * bool(unsent) | select.POLLIN * bool(unfilled))
+            count = self.connection.recv_into(unfilled)
+            if not count:
+                raise ConnectionResetError("it hung up")
+            return count
+        except _WOULD_BLOCK:
+            return 0
         except OSError as error:
-            if unsent and self.timeout:
-                with suppress(OSError, struct.error):  # it may have said why it left
-                    self._check_for_farewell(*_HEADER.unpack(self.connection.recv(_HEADER.size)))
-            message = f"The {self.peer} left before the session ended. See its output."
-            raise PartyLost(self.peer, message) from error
+            raise LinkError(f"The {self.peer} left too early. See its output.") from error
+
+    def _send_some(self, unsent: memoryview) -> int:
+        """A failure is left to the next read, which may find the peer's farewell."""
+        try:
+            return self.connection.send(unsent)
+        except OSError as error:
+            return 0 if isinstance(error, _WOULD_BLOCK) else len(unsent)
 
     def _buffers(self, incoming: Sequence[Tensor]) -> Iterator[memoryview]:
         for words in incoming:
             header = bytearray(_HEADER.size)
             yield memoryview(header)
             (count,) = _HEADER.unpack(header)
-            self._check_for_farewell(count)
+            if -_MAX_TEXT < count < 0:
+                farewell = empty([-count], torch.uint8)
+                yield _bytes(farewell)
+                raise LinkError(f"The {self.peer} ended the session. {printable(farewell)}")
             self.expect(count == words.numel())
             if count:
                 yield _bytes(words)
-
-    def _check_for_farewell(self, count: int) -> None:
-        if count == _REFUSED and self.peer != "client":
-            raise Refusal("client", self.receive_text())
-        if _REFUSED < count < 0:
-            lost = ROLES[~count]
-            raise PartyLost(lost, f"The {self.peer} lost the {lost}. See the {lost}'s output.")
 
     def _wait(self, events: int) -> None:
         poll = select.poll()
         poll.register(self.connection, events)
         if not poll.poll(1000 * self.timeout):
             silent = f"The {self.peer} was silent for {self.timeout:g} s."
-            raise PartyLost(self.peer, f"{silent} Check the other parties, or raise the timeout.")
+            raise LinkError(f"{silent} Check the other parties, or raise the timeout.")
 
 
 def printable(text: Tensor) -> str:
@@ -170,14 +157,6 @@ def printable(text: Tensor) -> str:
 def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """An unfilled tensor from numpy, which asks for huge pages and so is filled faster."""
     return torch.from_numpy(np.empty(shape, str(dtype).removeprefix("torch.")))
-
-
-def _frames(tensors: Sequence[Tensor]) -> Iterator[memoryview]:
-    for words in tensors:
-        header, body = _HEADER.pack(words.numel()), _bytes(words.contiguous())
-        # One packet for a small frame, and no copy of a large one.
-        small = len(body) < 1 << 16
-        yield from [memoryview(header + body)] if small else [memoryview(header), body]
 
 
 def _bytes(words: Tensor) -> memoryview:
@@ -191,7 +170,5 @@ def closed_on_error(*links: Link) -> Iterator[None]:
         yield
     except BaseException as error:
         for link in links:
-            if isinstance(error, PartyLost):
-                link.explain(error)
-            link.close()
+            link.close(str(error) if isinstance(error, LinkError) else "")
         raise

@@ -15,18 +15,16 @@ from pathlib import Path
 from typing import Any
 
 import platformdirs
-import torch
 
 from bioveil import _links
 from bioveil._links import LOOPBACK, is_loopback, parse_address
 from bioveil.errors import BioveilError
-from bioveil.mpc.link import ROLES, Link, PartyLost, Refusal, closed_on_error
+from bioveil.mpc.link import ROLES, Link, LinkError, closed_on_error
 
 WIRE_FORMAT = 3
 MAX_TIMEOUT = 86_400
 _MAGIC = int.from_bytes(b"bioveil\0", "little")
 _GREETING_SECONDS, _MOST_THREADS = 5, 1000
-_TLS_HANDSHAKE = b"\x16"
 
 
 def certificate_folder() -> Path:
@@ -37,22 +35,20 @@ def issue_certificates(folder: Path, clients: Sequence[str]) -> list[Path]:
     """Write those files that are missing, under the folder's authority, and list them."""
     for name in clients:
         _links.check_name(name, "client", ("authority", "server", "dealer"))
-    made, authority = [], folder / "authority.pem"
-    if not authority.exists():
-        if any(folder.glob("*.pem")):
-            raise BioveilError(
-                f"{folder} holds certificates but no authority.pem, which new ones need. Put it "
-                "back, or name a new folder."
-            )
-        made.append(_links.write_certificate(authority, "authority", None))
+    before, authority = set(folder.glob("*.pem")), folder / "authority.pem"
+    if not before:
+        _links.write_certificate(authority, "authority", None)
+    elif authority not in before:
+        raise BioveilError(
+            f"{folder} holds certificates but no authority.pem, which new ones need. Put it back, "
+            "or name a new folder."
+        )
     signer = _links.read_certificate(authority)
     for name in "server", "dealer", *clients:
         path = folder / f"{name}.pem"
         if not path.exists():
-            made.append(
-                _links.write_certificate(path, "client" if name in clients else name, signer)
-            )
-    return made
+            _links.write_certificate(path, "client" if name in clients else name, signer)
+    return sorted(set(folder.glob("*.pem")) - before)
 
 
 def check_timeout(timeout: float) -> None:
@@ -108,8 +104,7 @@ class Endpoint:
                 break
             except OSError as error:
                 if time.monotonic() >= deadline:
-                    raise PartyLost(
-                        peer,
+                    raise LinkError(
                         f"No {peer} answered at {address} within {self.timeout:g} s ({error}). "
                         "Start it, check the address, or raise the timeout.",
                     ) from error
@@ -123,30 +118,30 @@ class Endpoint:
                 if role != peer:
                     raise BioveilError(f"{address} is the {role}'s address, and not the {peer}'s.")
                 link.receive(0)  # its welcome
-        except (PartyLost, OSError) as error:
-            cause = error.__cause__ if isinstance(error, PartyLost) else error
-            if not (self._dialling and cause):
+        except (LinkError, OSError) as error:
+            cause = error.__cause__ or error
+            if not isinstance(cause, OSError):
                 raise
-            remedy = "Give all three parties certificates of one authority"
-            message = f"TLS with the {peer} at {address} failed ({cause}). {remedy}."
-            raise PartyLost(peer, message) from error
+            raise LinkError(
+                f"The {peer} at {address} made no link ({cause}). For TLS, give all three parties "
+                "a --certificate of one authority."
+            ) from error
         return link
 
     def admit(self, connection: socket.socket, roles: Sequence[str]) -> Link:
         """Greet a caller, who must have one of these roles."""
         hurry = min(self.timeout, _GREETING_SECONDS)
         connection.settimeout(hurry)
-        if self._listening and connection.recv(1, socket.MSG_PEEK) == _TLS_HANDSHAKE:
-            link = Link(self._listening.wrap_socket(connection, True), "caller", hurry)
+        if self._listening:
+            connection = self._listening.wrap_socket(connection, server_side=True)
         else:
-            link = Link(socket.socket(fileno=connection.detach()), "caller", hurry)
+            connection = socket.socket(fileno=connection.detach())  # or `Door` would close it
+        link = Link(connection, "caller", hurry)
         with closed_on_error(link):
             link.peer = self._greet(link)
-            if self._listening and not isinstance(link.connection, ssl.SSLSocket):
-                raise Refusal(link.peer, f"The {self._role} requires TLS. Give --certificate.")
             if link.peer not in roles:
-                raise Refusal(link.peer, f"The {self._role} expects no {link.peer}.")
-            link.send(torch.empty(0, dtype=torch.int64))
+                raise LinkError(f"The {self._role} expects no {link.peer}.")
+            link.send([])
         link.timeout = self.timeout
         return link
 
@@ -167,22 +162,27 @@ class Endpoint:
             certified = subject.get("organizationalUnitName", "stranger")
             link.name = subject.get("commonName", "")
             if certified != peer:
-                link.peer = peer
-                raise Refusal(peer, f"The {peer} has a {certified}'s certificate. Give it its own.")
+                raise LinkError(f"The {peer} has a {certified}'s certificate. Give it its own.")
         return peer
 
 
 class Door(socketserver.ThreadingTCPServer):
     """Listens at `address`, and greets each caller in a thread, so that none holds up another.
 
-    Callers that have none of these `roles` are turned away, and `say` hears why.
+    Callers that have none of these `roles` are turned away, and `say` hears why. Each of the others
+    has its `session` in that thread, or if there is none, waits for `next`.
     """
 
     allow_reuse_address = daemon_threads = True
     request_queue_size = 128
 
     def __init__(
-        self, endpoint: Endpoint, address: str, roles: Sequence[str], say: Callable[[str], object]
+        self,
+        endpoint: Endpoint,
+        address: str,
+        roles: Sequence[str],
+        say: Callable[[str], object],
+        session: Callable[[Link], object] | None = None,
     ) -> None:
         host, port = parse_address(address)
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -194,12 +194,13 @@ class Door(socketserver.ThreadingTCPServer):
         self.address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         self._endpoint, self._roles, self._say = endpoint, roles, say
         self._admitted = queue.SimpleQueue[Link]()
+        self._session = session or self._admitted.put
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
 
-    def next(self, absent: str = "") -> Link:
-        """The next caller. `absent` names who is missing at the timeout, and without it none is."""
+    def next(self, absent: str) -> Link:
+        """The next caller. `absent` names who is missing at the timeout."""
         try:
-            return self._admitted.get(timeout=self._endpoint.timeout if absent else None)
+            return self._admitted.get(timeout=self._endpoint.timeout)
         except queue.Empty as error:
             late = f"No {absent} arrived within {self._endpoint.timeout:g} s."
             raise BioveilError(f"{late} Check the addresses, or raise the timeout.") from error
@@ -208,10 +209,13 @@ class Door(socketserver.ThreadingTCPServer):
         return threading.active_count() < _MOST_THREADS
 
     def finish_request(self, request: Any, client_address: Any) -> None:
+        outcome = f"A caller from {client_address[0]} was turned away"
         try:
-            self._admitted.put(self._endpoint.admit(request, self._roles))
+            link = self._endpoint.admit(request, self._roles)
+            outcome = f"A session of {link.name} broke off"
+            self._session(link)
         except (BioveilError, OSError) as error:
-            self._say(f"A caller from {client_address[0]} was turned away: {error}")
+            self._say(f"{outcome}: {error}")
 
     def __exit__(self, *_: object) -> None:
         self.shutdown()

@@ -9,6 +9,7 @@ Q queries, N gallery rows, L template length, W bytes of a name.
 
 import math
 import sys
+from collections.abc import Iterator
 from contextvars import ContextVar
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -17,7 +18,6 @@ import numpy as np
 import torch
 import torch.onnx
 from torch import Tensor
-from torch.distributed import ReduceOp
 
 from bioveil.errors import BioveilError
 from bioveil.mpc import knockout, ring
@@ -35,7 +35,7 @@ from crypten.mpc.primitives import ArithmeticSharedTensor, BinarySharedTensor  #
 
 MODES = "fixed-gallery", "paper", "decision"
 SERVER, CLIENT = ROLES.index("server"), ROLES.index("client")  # CrypTen's ranks
-END, PREPARE = -1, -2  # in place of a batch's size
+END, PREPARE, ASK = range(3)  # what a client says before the size of a batch
 ROW_BYTES = 8  # a label is the row's number from 1, and then its name. No match is all zeros
 _MAX_QUERIES_AT_ONCE = 1024
 _CONTESTANTS_AT_ONCE = 1 << 19
@@ -67,61 +67,51 @@ class Gallery(NamedTuple):
     threshold: float = 0  # the server's alone
 
 
-class _Prepared(NamedTuple):
-    """All of a batch of decisions that depends on no query."""
-
-    queries: int
-    query_masks: list[Tensor]
-    early_terms: Tensor
-    knockout: list[list[Array]]
-    pick_masks: list[Tensor]
-    pick_product: Tensor
-
-
 class Matcher:
-    """One party's side of a session. Set `prepared` to None when the gallery changes."""
+    """One party's side of a session. It is also CrypTen's communicator and provider of triples.
 
-    def __init__(self, role: str, other: Link, supply: Supply, mode: str) -> None:
-        self._supply, self._mode, self._leads = supply, mode, role == "server"
-        self.communicator = _Communicator(ROLES.index(role), other)
-        self.provider = _Provider(supply)
-        self.prepared: _Prepared | None = None
+    `prepared` is what the dealer has supplied for the next batch. Each step takes its part out, so
+    that no mask serves twice. Clear it when the gallery changes.
+    """
+
+    def __init__(self, other: Link, supply: Supply, mode: str) -> None:
+        self._other, self._supply, self._mode = other, supply, mode
+        self.prepared: list[list[Tensor]] = []
         if mode != "decision":
             ring.load_kernel()
 
-    def batch_sizes(self, gallery: Gallery, queries: int) -> list[int]:
-        """How both parties split a batch, to bound their memory."""
-        scores = _CONTESTANTS_AT_ONCE if self._mode == "decision" else ring.BLOCK_ELEMENTS
-        size = max(1, min(_MAX_QUERIES_AT_ONCE, scores // len(gallery.rows)))
-        return [min(size, queries - start) for start in range(0, queries, size)]
+    def prepare(self, gallery: Gallery, queries: int) -> None:
+        """Fetch and compute, for the next batch, all that needs no query."""
+        queries, decides = min(queries, self._at_once(gallery)), self._mode == "decision"
+        if self._mode == "paper" or (self.prepared and len(self.prepared[0][0]) == queries):
+            return
+        rows, length = gallery.rows.shape
+        requests = [Request(Kind.QUERY, rows, length, queries, narrow=decides)]
+        if decides:
+            requests += knockout.requests(rows + 1, queries)
+            requests.append(Request(Kind.PICK, rows, gallery.names.shape[1], queries, narrow=True))
+        self.prepared.clear()
+        self.prepared += self._supply.deal(*requests)
+        if self.get_rank() == CLIENT:
+            mask, product = self.prepared[0]
+            ring.combine(product, ring.products(mask, gallery.rows))
 
-    def prepare(self, gallery: Gallery, queries: int) -> _Prepared:
-        """Fetch and compute, for the next batch of decisions, all that needs no query."""
-        if self.prepared and self.prepared.queries == queries:
-            return self.prepared
-        supply, (rows, length) = self._supply, gallery.rows.shape
-        first = Request(Kind.QUERY, rows, length, queries, narrow=True)
-        last = Request(Kind.PICK, rows, gallery.names.shape[1], queries, narrow=True)
-        contest = knockout.requests(rows + 1, queries)
-        query_masks, *contest_masks, pick_masks = map(supply.masks, [first, *contest, last])
-        early = self._early_terms(gallery, first, query_masks)
-        dealt = [
-            [part.numpy() for part in masks + supply.products(request)]
-            for request, masks in zip(contest, contest_masks, strict=True)
-        ]
-        (pick_product,) = supply.products(last)
-        self.prepared = _Prepared(queries, query_masks, early, dealt, pick_masks, pick_product)
-        return self.prepared
-
-    def answer(self, gallery: Gallery, queries: Tensor) -> Tensor | None:
-        """The client gets the dot products (Q, N), or labels (Q, 8 + W). The server gets None."""
+    def answers(self, gallery: Gallery, queries: Tensor) -> Iterator[Tensor]:
+        """Part by part, the client gets dot products (Q, N) or labels (Q, 8 + W)."""
         steps = {"fixed-gallery": self._dots, "paper": self._masking_anew, "decision": self._decide}
-        token = _acting.set(self)  # so that in this thread CrypTen acts as this party
-        try:
-            revealed: Tensor | None = steps[self._mode](gallery, queries).reveal(dst=CLIENT)
-        finally:
-            _acting.reset(token)
-        return revealed
+        for part in queries.split(self._at_once(gallery)):
+            self.prepare(gallery, len(part))
+            token = _acting.set(self)  # so that in this thread CrypTen acts as this party
+            try:
+                revealed = steps[self._mode](gallery, part).reveal(dst=CLIENT)
+            finally:
+                _acting.reset(token)
+            yield revealed
+
+    def _at_once(self, gallery: Gallery) -> int:
+        """The most queries in a part of a batch, which bounds the parties' memory."""
+        scores = _CONTESTANTS_AT_ONCE if self._mode == "decision" else ring.BLOCK_ELEMENTS
+        return max(1, min(_MAX_QUERIES_AT_ONCE, scores // len(gallery.rows)))
 
     def _masking_anew(self, gallery: Gallery, queries: Tensor) -> Shared:
         """HFCF §3.6: CrypTen's Beaver product, which sends the whole gallery under a new mask."""
@@ -130,39 +120,55 @@ class Matcher:
         return shared(torch.cat(dots).T)
 
     def _dots(self, gallery: Gallery, queries: Tensor) -> Shared:
-        """G·q = G·(q − a) + (G − B)·a + B·a: the server's term, the client's, and the dealer's."""
-        request = Request(Kind.QUERY, len(gallery.rows), queries.shape[1], len(queries))
-        masks = self._supply.masks(request)
-        servers_term = self._servers_term(gallery, queries, masks)
-        return servers_term + shared(self._early_terms(gallery, request, masks))
-
-    def _servers_term(self, gallery: Gallery, queries: Tensor, masks: list[Tensor]) -> Shared:
+        """G·q = G·(q − a) + (G − B)·a + B·a: the server's term, and the two that are prepared."""
+        *masks, early_terms = self.prepared.pop(0)
         masked = shared(queries - masks[0] if masks else queries).reveal(dst=SERVER)
-        if masked is None:
-            return shared(queries.new_zeros(len(queries), len(gallery.rows)))
-        return shared(ring.products(masked, gallery.rows))
-
-    def _early_terms(self, gallery: Gallery, request: Request, masks: list[Tensor]) -> Tensor:
-        (dealt,) = self._supply.products(request)
-        return ring.products(masks[0], gallery.rows) + dealt if masks else dealt
+        late_term = torch.zeros_like(early_terms) if masks else ring.products(masked, gallery.rows)
+        return shared(late_term) + shared(early_terms)
 
     def _decide(self, gallery: Gallery, queries: Tensor) -> Shared:
         """The server's threshold is the last contestant, so it loses ties, and it has no label."""
-        prepared, self.prepared = self.prepare(gallery, len(queries)), None  # masks serve once
-        servers_term = self._servers_term(gallery, queries, prepared.query_masks)
-        dots = servers_term + shared(prepared.early_terms)
+        dots = self._dots(gallery, queries).share.numpy()
         bar = math.ceil(gallery.threshold * ring.NARROW_SCALE**2)
-        field = np.pad(dots.share.numpy(), ((0, 0), (0, 1)), constant_values=bar)
+        field = np.pad(dots, ((0, 0), (0, 1)), constant_values=bar)
         field -= bar % (1 << knockout.LOW_BITS)  # so that the threshold has no low bits to lose
-        contest = knockout.Knockout(self._leads, _reveal, lambda _: prepared.knockout.pop(0))
-        won = contest.winner(field)
+        won = knockout.Knockout(self.get_rank() == SERVER, _reveal, self._next).winner(field)
         chosen = torch.from_numpy(np.packbits(won[:, :-1], -1))
         numbers = torch.from_numpy(np.arange(1, field.shape[1], dtype="<i8")[:, None].view("u1"))
         # The same three terms as for the dot products, with XOR for the sum.
-        masks = prepared.pick_masks
+        *masks, product = self.prepared.pop(0)
         masked = shared(chosen ^ masks[0] if masks else chosen).reveal(dst=SERVER)
-        name = ring.pick(masks[0] if masks else masked, gallery.names) ^ prepared.pick_product
+        name = ring.pick(masks[0] if masks else masked, gallery.names) ^ product
         return shared(torch.cat([ring.pick(chosen, numbers), name], 1))
+
+    def _next(self, _: Request) -> list[Array]:
+        return [part.numpy() for part in self.prepared.pop(0)]
+
+    # CrypTen calls the rest. Its `op` is always the XOR for bytes, and otherwise the sum.
+
+    def get_rank(self) -> int:
+        return ROLES.index(self._supply.role)
+
+    def get_world_size(self) -> int:
+        return 2
+
+    def all_reduce(self, shares: Any, op: object = None, batched: bool = False) -> Any:
+        ours = shares if batched else [shares]
+        opened = list(map(ring.combine, self._other.exchange(*ours), ours))
+        return opened if batched else opened[0]
+
+    def reduce(self, share: Tensor, dst: int, op: object = None) -> Tensor | None:
+        if self.get_rank() == dst:
+            return ring.combine(self._other.receive_like(share), share)
+        self._other.send(share)
+        return None
+
+    def generate_additive_triple(
+        self, size0: torch.Size, size1: torch.Size, op: str, device: object = None
+    ) -> list[Shared]:
+        request = Request(Kind.MATMUL, size0[0], size0[1], size1[1])
+        query_mask, gallery_mask, product = self._supply.deal(request)[0]
+        return [shared(part) for part in (gallery_mask, query_mask.T, product.T)]
 
 
 def _reveal(share: Array) -> Array:
@@ -170,53 +176,8 @@ def _reveal(share: Array) -> Array:
     return opened
 
 
-class _Communicator(crypten.communicator.Communicator):  # type: ignore[misc]
-    def __init__(self, rank: int, link: Link) -> None:
-        self._rank, self._link = rank, link
-
-    def get_rank(self) -> int:
-        return self._rank
-
-    def get_world_size(self) -> int:
-        return 2
-
-    def all_reduce(self, shares: Any, op: Any = ReduceOp.SUM, batched: bool = False) -> Any:
-        ours = shares if batched else [shares]
-        theirs = self._link.exchange(*ours)
-        opened = [_combine(*pair, op) for pair in zip(theirs, ours, strict=True)]
-        return opened if batched else opened[0]
-
-    def reduce(self, share: Tensor, dst: int, op: Any = ReduceOp.SUM) -> Tensor | None:
-        if self._rank == dst:
-            return _combine(self._link.receive(*share.shape, dtype=share.dtype), share, op)
-        self._link.send(share)
-        return None
-
-
-def _combine(theirs: Tensor, ours: Tensor, op: Any) -> Tensor:
-    """In numpy, since torch's idle threads would then spin on the other parties' cores."""
-    join = np.bitwise_xor if op == ReduceOp.BXOR else np.add
-    join(theirs.numpy(), ours.numpy(), out=theirs.numpy())
-    return theirs
-
-
-class _Provider(crypten.mpc.provider.provider.TupleProvider):  # type: ignore[misc]
-    def __init__(self, supply: Supply) -> None:
-        super().__init__()
-        self._supply = supply
-
-    def generate_additive_triple(
-        self, size0: torch.Size, size1: torch.Size, op: str, device: object = None
-    ) -> list[Shared]:
-        (rows, length), (_, queries) = size0, size1
-        request = Request(Kind.MATMUL, rows, length, queries)
-        query_mask, gallery_mask = self._supply.masks(request)
-        (product,) = self._supply.products(request)
-        return [shared(part) for part in (gallery_mask, query_mask.T, product.T)]
-
-
 # CrypTen has no registry for either. Outside a Matcher's steps it finds its own, as before.
 _acting: ContextVar[Matcher | None] = ContextVar("acting", default=None)
 _stock_communicator, _stock_provider = crypten.communicator.get, crypten.mpc.get_default_provider
-crypten.communicator.get = lambda: m.communicator if (m := _acting.get()) else _stock_communicator()
-crypten.mpc.get_default_provider = lambda: m.provider if (m := _acting.get()) else _stock_provider()
+crypten.communicator.get = lambda: _acting.get() or _stock_communicator()
+crypten.mpc.get_default_provider = lambda: _acting.get() or _stock_provider()

@@ -85,6 +85,15 @@ def products(queries: Tensor, rows: Tensor) -> Tensor:
     return out
 
 
+def combine(first: Tensor, second: Tensor, operation: np.ufunc = np.add) -> Tensor:
+    """The XOR of bytes, or this operation on integers. The result takes the place of `first`."""
+    if first.dtype == torch.uint8:
+        operation = np.bitwise_xor
+    # In numpy, since torch's idle threads would then spin on the other parties' cores.
+    operation(first.numpy(), second.numpy(), out=first.numpy())
+    return first
+
+
 def packed_size(count: int) -> int:
     return -(-count // 8)
 

@@ -10,6 +10,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import platformdirs
 import torch
 from torch import Tensor
@@ -18,8 +19,8 @@ from bioveil import files
 from bioveil.errors import BioveilError
 from bioveil.mpc import protocols, ring
 from bioveil.mpc.dealing import TICKET_WORDS, Kind, Request, Supply
-from bioveil.mpc.link import Link, Refusal, closed_on_error
-from bioveil.mpc.templates import Blocks, Source
+from bioveil.mpc.link import Link, LinkError, closed_on_error
+from bioveil.mpc.templates import Blocks, Source, padded
 from bioveil.names import folded
 
 # Fewer than the audit's bisection needs to copy a template of 512 numbers.
@@ -44,12 +45,10 @@ class Ledger:
         with self._opened() as db:
             db.execute("CREATE TABLE IF NOT EXISTS server (format INTEGER, secret BLOB)")
             db.execute("CREATE TABLE IF NOT EXISTS asked (client TEXT, time REAL, queries INTEGER)")
-            stored = db.execute("SELECT format, secret FROM server").fetchone()
-            if stored is None:
-                stored = _LEDGER_FORMAT, secrets.token_bytes(32)
-                db.execute("INSERT INTO server VALUES (?, ?)", stored)
-        files.check_format(self.path, stored[0], _LEDGER_FORMAT)
-        self.secret: bytes = stored[1]
+            first = "INSERT INTO server SELECT ?, ? WHERE NOT EXISTS (SELECT * FROM server)"
+            db.execute(first, [_LEDGER_FORMAT, secrets.token_bytes(32)])
+            version, self.secret = db.execute("SELECT format, secret FROM server").fetchone()
+        files.check_format(self.path, version, _LEDGER_FORMAT)
 
     def charge(self, client: str, queries: int) -> None:
         """Count these queries, or refuse them all."""
@@ -60,10 +59,9 @@ class Ledger:
             (spent,) = db.execute(recent, [client, now - self._seconds]).fetchone()
             left = max(0, self._limit - int(spent))
             if queries > left:
-                raise Refusal(
-                    "client",
-                    f"The server allows {client} {self.allowance}, and {left:,} are left. Ask "
-                    "again later, or have its --max-queries raised.",
+                raise LinkError(
+                    f"The limit for {client} is {self.allowance}, and {left:,} are left. Ask "
+                    "again later, or have the server's --max-queries raised.",
                 )
             db.execute("INSERT INTO asked VALUES (?, ?, ?)", [client, now, queries])
 
@@ -88,7 +86,7 @@ class Edition(NamedTuple):
     terms: str
     threshold: float
     claim_threshold: float
-    people: dict[str, tuple[int, str]]  # each one's row and name, by the folded name
+    people: dict[str, int]  # each one's row, by the folded name
 
 
 class Server:
@@ -117,14 +115,11 @@ class Server:
 
     def serve(self, client: Link, dealer: Link) -> int:
         """One session, under masks of its own. Returns how many queries it answered."""
-        with closed_on_error(client, dealer):
-            answered = _Session(self, client, dealer).run()
-        client.close()
-        dealer.close()
-        return answered
+        with closing(client), closing(dealer), closed_on_error(client, dealer):
+            return _Session(self, client, dealer).run()
 
-    def edition(self, claim: str = "") -> Edition:
-        """The gallery as it is now, or only the claimed person's row."""
+    def edition(self) -> Edition:
+        """The gallery as it is now."""
         with self._reading:
             stamp = self._source.stamp()
             if stamp != self._stamp or self._edition is None:
@@ -134,16 +129,8 @@ class Server:
                     self._edition = self._read()
                 except BioveilError as error:
                     self._say(str(error))
-                    message = "The server has no one to match against. See its output."
-                    raise Refusal("client", message) from error
-            edition = self._edition
-        if not claim:
-            return edition
-        if folded(claim) not in edition.people:
-            raise Refusal("client", f"No {claim} is enrolled at the server.")
-        row, name = edition.people[folded(claim)]
-        blocks = Blocks(edition.blocks.rows[row : row + 1], [name], self._secret + b"claim")
-        return edition._replace(blocks=blocks, threshold=edition.claim_threshold)
+                    raise LinkError("It has no one to match against. See its output.") from error
+            return self._edition
 
     def _read(self) -> Edition:
         enrolled = self._source.read()
@@ -157,8 +144,8 @@ class Server:
         # `paper` takes out only a power of two, so that any range of C fits the fixed point.
         divisors = norms / norms.frexp().mantissa if self.mode == "paper" else norms
         rows = ring.encode(templates, divisors, narrow=self.mode == "decision")
-        people = {folded(name): (row, name) for row, name in enumerate(names)}
-        blocks = Blocks(rows, names, self._secret)
+        people = {folded(name): row for row, name in enumerate(names)}
+        blocks = Blocks(rows, padded(names, len(rows)), self._secret)
         return Edition(blocks, norms, enrolled.terms, threshold, claim_threshold, people)
 
 
@@ -168,66 +155,69 @@ class _Session:
     def __init__(self, server: Server, client: Link, dealer: Link) -> None:
         self._server, self._client, self._dealer = server, client, dealer
         ticket, self._claim = client.receive(TICKET_WORDS), client.receive_text()
-        client.expect(bool(ticket.any()))
         dealer.send(ticket)
-        self._supply, self._digest = Supply(dealer, "server"), b""
-        self._matcher = protocols.Matcher("server", client, self._supply, server.mode)
-        edition = server.edition(self._claim)
+        self._supply, self._ids_sent = Supply(dealer, "server"), torch.empty(0)
+        self._matcher = protocols.Matcher(client, self._supply, server.mode)
+        # Under a lasting secret, the dealer could tell which sessions claim the same person.
+        self._claim_secret = secrets.token_bytes(32)
+        edition = server.edition()
         self._length, self._terms = edition.blocks.rows.shape[1], edition.terms
         client.send([protocols.MODES.index(server.mode), self._length])
         client.send_text(self._terms)
 
     def run(self) -> int:
-        client, answered = self._client, 0
-        while (count := int(client.receive(1))) != protocols.END:
-            ahead = count == protocols.PREPARE and self._server.mode == "decision"
-            if ahead:
-                count = int(client.receive(1))
-            client.expect(ahead <= count <= ring.MAX_ROWS)
-            self._serve_batch(count, ahead)
-            answered += 0 if ahead else count
-        self._dealer.send(Request(Kind.END))
-        return answered
+        client, dealer, answered = self._client, self._dealer, 0
+        while True:
+            step, count = client.receive(2).tolist()
+            if step == protocols.END:
+                dealer.send(Request(Kind.END))
+                return answered
+            client.expect(0 <= count <= ring.MAX_ROWS)
+            answered += self._serve_batch(step, count)
+            client.send([self._supply.nanoseconds, dealer.bytes])
+            self._supply.nanoseconds = dealer.bytes = 0
 
-    def _serve_batch(self, count: int, ahead: bool) -> None:
-        ledger = self._server.ledger
-        if ledger and count and not ahead:  # first, so that a client gains nothing by hanging up
-            ledger.charge(self._client.name, count)
+    def _serve_batch(self, step: int, count: int) -> int:
+        asked = count if step == protocols.ASK else 0
+        if self._server.ledger and asked:  # first, so that a client gains nothing by hanging up
+            self._server.ledger.charge(self._client.name, asked)
         gallery = self._send_changes()
-        if not count:
-            self._dealer.send(Request(Kind.WAIT))  # or the dealer would time out meanwhile
-        sizes = self._matcher.batch_sizes(gallery, count)
-        if ahead:
-            self._matcher.prepare(gallery, sizes[0])
+        if asked:
+            zeros = gallery.rows.new_zeros(()).expand(asked, self._length)
+            list(self._matcher.answers(gallery, zeros))
+        elif count:
+            self._matcher.prepare(gallery, count)
         else:
-            for size in sizes:
-                self._matcher.answer(gallery, gallery.rows.new_zeros(size, self._length))
-        self._client.send([self._supply.nanoseconds, self._dealer.bytes])
+            self._dealer.send(Request(Kind.WAIT))
+        return asked
 
     def _send_changes(self) -> protocols.Gallery:
         """Bring the client and the dealer up to date. Returns the gallery that they then have."""
-        client, edition = self._client, self._server.edition(self._claim)
-        blocks = edition.blocks
+        client, edition = self._client, self._server.edition()
+        blocks, threshold = edition.blocks, edition.threshold
         if (edition.terms, blocks.rows.shape[1]) != (self._terms, self._length):
-            raise Refusal("client", "The server's gallery has a new key or model. Ask again.")
-        if blocks.digest == self._digest:
+            raise LinkError("The gallery has a new key or model. Ask again.")
+        if self._claim:
+            row, threshold = edition.people.get(folded(self._claim)), edition.claim_threshold
+            if row is None:
+                self._dealer.close()  # or it would be told the name too
+                raise LinkError(f"No {self._claim} is enrolled.")
+            blocks = Blocks(blocks.rows[row, None], blocks.names[row, None], self._claim_secret)
+        if np.array_equal(blocks.ids, self._ids_sent):
             client.send([0])
+        elif self._server.mode == "paper":
+            client.send([len(blocks.rows)], edition.norms.view(torch.int64))
         else:
-            self._digest, self._matcher.prepared = blocks.digest, None
-            client.send([len(blocks.rows)])
-            if self._server.mode == "paper":
-                client.send(edition.norms.view(torch.int64))
-            else:
-                self._send_blocks(blocks)
-        return protocols.Gallery(blocks.rows, blocks.names, edition.threshold)
+            self._send_blocks(blocks)
+        self._ids_sent = blocks.ids
+        return protocols.Gallery(blocks.rows, blocks.names, threshold)
 
     def _send_blocks(self, blocks: Blocks) -> None:
         """List them all, and send those that the client lacks."""
-        client, count = self._client, len(blocks.ids)
-        client.send([count, blocks.names.shape[1]])
-        client.send(blocks.ids)
-        client.send(blocks.sizes.to(torch.uint8))
-        self._supply.register(blocks.request, blocks.keys, blocks.sizes)
-        for block in client.receive(count, dtype=torch.uint8).nonzero()[:, 0].tolist():
-            for masked in blocks.masked(block):
-                client.send(masked)
+        client, count, sizes = self._client, len(blocks.ids), blocks.sizes.to(torch.uint8)
+        self._matcher.prepared.clear()
+        client.send([len(blocks.rows)], [count, blocks.names.shape[1]], blocks.ids, sizes)
+        self._dealer.send(blocks.request, blocks.keys, blocks.sizes)
+        for block in client.receive_like(sizes).nonzero()[:, 0].tolist():
+            client.send(*blocks.masked(block))
+            self._dealer.send(Request(Kind.WAIT))  # a slow link may take longer than its timeout

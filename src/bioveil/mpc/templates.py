@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from tokenize import TokenError
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,7 +24,7 @@ from bioveil import calibration
 from bioveil.errors import BioveilError
 from bioveil.files import check_format
 from bioveil.mpc import ring
-from bioveil.mpc.dealing import KEY_WORDS, Kind, Request, block_masks
+from bioveil.mpc.dealing import Kind, Request, drawn
 from bioveil.mpc.link import MAX_FRAME
 
 ID_WORDS = 2
@@ -32,40 +32,33 @@ _MEAN_BLOCK, _LARGEST_BLOCK = 16, 64  # rows
 _NAME_STEP = 64  # bytes, so that a longer name seldom changes every block
 _SUFFIXES = ".npy", ".npz"
 _EMBEDDINGS_FORMAT = 1
-_DAMAGED = OSError, ValueError, KeyError, EOFError, TokenError, zipfile.BadZipFile, zlib.error
+_DAMAGED = OSError, ValueError, TypeError, EOFError, TokenError, zipfile.BadZipFile, zlib.error
 
 
 def read_templates(path: Path, length: int | None = None) -> Tensor:
     """An array (templates, length), or the `embeddings` of a run's .npz."""
+    source: Path | zipfile.Path = path
     try:
-        if path.suffix != ".npz":
-            with path.open("rb") as file:
-                return _read_array(str(path), file, length)
-        with zipfile.ZipFile(path) as archive:
-            if "format.npy" in archive.namelist():
-                with archive.open("format.npy") as member:
-                    version = math.prod(npy.read_array(member).astype(int).flat)
-                check_format(path, version, _EMBEDDINGS_FORMAT)
-            with archive.open("embeddings.npy") as member:
-                return _read_array(str(path), member, length)
+        if path.suffix == ".npz":
+            with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
+                check_format(path, int(archive.get("format", 1)), _EMBEDDINGS_FORMAT)
+            source = zipfile.Path(path, "embeddings.npy")
+        with source.open("rb") as file:
+            # The header first, so that an array past the limits is refused without being loaded.
+            old = npy.read_magic(file) == (1, 0)
+            read_header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
+            shape, _, dtype = read_header(file)
+            ring.check_shape(str(path), shape, length)
+            if dtype.kind != "f":
+                raise BioveilError(f"{path} must hold floating-point numbers, got {dtype}.")
+            file.seek(0)
+            array = npy.read_array(file).astype(np.float32 if dtype.itemsize <= 4 else np.float64)
     except BioveilError:
         raise
     except _DAMAGED as error:
-        raise BioveilError(
-            f"Cannot read {path} as .npy, or as .npz with `embeddings`: {error}."
-        ) from error
-
-
-def _read_array(what: str, file: IO[bytes], length: int | None) -> Tensor:
-    # The header first, so that an array past the limits is refused without being loaded.
-    old = npy.read_magic(file) == (1, 0)
-    shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
-    ring.check_shape(what, shape, length)
-    if dtype.kind != "f":
-        raise BioveilError(f"{what} must hold floating-point numbers, got {dtype}.")
-    file.seek(0)
-    array = npy.read_array(file).astype(np.float32 if dtype.itemsize <= 4 else np.float64)
-    return ring.checked(what, torch.from_numpy(array))
+        message = f"Cannot read {path} as .npy, or as .npz with `embeddings`: {error}."
+        raise BioveilError(message) from error
+    return ring.checked(str(path), torch.from_numpy(array))
 
 
 class Enrolled(NamedTuple):
@@ -102,49 +95,42 @@ class Source(NamedTuple):
     stamp: Callable[[], object] = lambda: None
 
 
-class GalleryFiles:
+def template_files(path: Path, say: Callable[[str], object] = str) -> Source:
     """A file of templates, or a folder of them that may change.
 
     Rows follow the files' names, and files that come later are appended. `say` hears which rows
     each file became.
     """
+    enrolled: dict[Path, object] = {}  # each file's stamp, in the order of the rows
 
-    def __init__(self, path: Path, say: Callable[[str], object] = str) -> None:
-        self._path, self._say = path, say
-        self._enrolled: dict[Path, object] = {}
-        self._started = False
+    def stamps() -> dict[Path, object]:
+        files = sorted(file for file in path.glob("[!.]*") if file.suffix in _SUFFIXES)
+        return {file: stamp(file) for file in (files if path.is_dir() else [path])}
 
-    def source(self) -> Source:
-        return Source(self._read, self._stamps)
-
-    def _stamps(self) -> dict[Path, object]:
-        if not self._path.is_dir():
-            return {self._path: stamp(self._path)}
-        files = sorted(file for file in self._path.glob("[!.]*") if file.suffix in _SUFFIXES)
-        return {file: stamp(file) for file in files}
-
-    def _read(self) -> Enrolled:
-        stamps, parts, rows = self._stamps(), list[Tensor](), 0
-        if any(stamps.get(file) != then for file, then in self._enrolled.items()):
-            self._enrolled = {}
-        for file in self._enrolled | stamps:
+    def read() -> Enrolled:
+        now, starting, parts, rows = stamps(), not enrolled, list[Tensor](), 0
+        kept = enrolled.copy() if enrolled.items() <= now.items() else {}
+        for file in kept | now:
             try:
                 templates = read_templates(file, parts[0].shape[1] if parts else None)
                 shape = rows + len(templates), templates.shape[1]
                 ring.check_shape(f"With {file} the gallery", shape)
             except BioveilError as error:
-                if not self._started:
+                if starting:
                     raise
-                self._say(f"Not enrolled until it changes: {error}")  # it may be half copied
+                say(f"Not enrolled until it changes: {error}")  # it may be half copied
                 continue
-            if file not in self._enrolled:
-                self._say(f"Rows {rows} to {shape[0] - 1} are {file}.")
-            self._enrolled[file], rows = stamps[file], shape[0]
+            if file not in kept:
+                say(f"Rows {rows} to {shape[0] - 1} are {file}.")
+            kept[file], rows = now[file], shape[0]
             parts.append(templates)
         if not parts:
-            raise BioveilError(f"{self._path} holds no .npy or .npz file of templates.")
-        self._started = True
+            raise BioveilError(f"{path} holds no .npy or .npz file of templates.")
+        enrolled.clear()
+        enrolled.update(kept)
         return Enrolled(torch.cat(parts) if len(parts) > 1 else parts[0])
+
+    return Source(read, stamps)
 
 
 class Blocks:
@@ -157,35 +143,32 @@ class Blocks:
         rows, names: (N, L) integers and (N, W) bytes.
         keys, sizes: Of each block's mask, (K, 4), and its number of rows, (K,).
         ids: What a client knows each block by, (K, 2). They tell nothing of the keys.
-        digest: Equal for equal galleries.
     """
 
-    def __init__(self, rows: Tensor, names: Sequence[str], secret: bytes) -> None:
-        self.rows, self.names = rows, _padded(names, len(rows))
-        narrow = rows.dtype == torch.int32
-        self.request = Request(Kind.GALLERY, len(rows), rows.shape[1], self.names.shape[1], narrow)
-        secret += repr(self.request[2:]).encode()
-        keys, sizes, digests = [], [], []
-        for number, (row, name) in enumerate(zip(rows.numpy(), self.names.numpy(), strict=True), 1):
+    def __init__(self, rows: Tensor, names: Tensor, secret: bytes) -> None:
+        self.rows, self.names, self._starts = rows, names, [0]
+        secret += repr((rows.dtype, rows.shape[1], names.shape[1])).encode()
+        keys, digests = [], []
+        for number, (row, name) in enumerate(zip(rows.numpy(), names.numpy(), strict=True), 1):
             digests.append(hmac.digest(secret, row.tobytes() + name.tobytes(), "sha256"))
             ends = digests[-1][0] % _MEAN_BLOCK == 0 or len(digests) == _LARGEST_BLOCK
             if ends or number == len(rows):
                 keys.append(hashlib.sha256(b"".join(digests)).digest())
-                sizes.append(len(digests))
+                self._starts.append(number)
                 digests = []
-        ids = b"".join(hashlib.sha256(b"id" + key).digest()[: 8 * ID_WORDS] for key in keys)
-        self.keys, self.ids = _words(b"".join(keys), KEY_WORDS), _words(ids, ID_WORDS)
-        self.sizes, self.digest = torch.tensor(sizes), hashlib.sha256(ids).digest()
-        self._starts = [0, *self.sizes.cumsum(0).tolist()]
+        ids = [hashlib.sha256(b"id" + key).digest()[: 8 * ID_WORDS] for key in keys]
+        self.keys, self.ids = _words(keys), _words(ids)
+        self.sizes, narrow = torch.tensor(self._starts).diff(), rows.dtype == torch.int32
+        self.request = Request(Kind.GALLERY, len(keys), rows.shape[1], names.shape[1], narrow)
 
     def masked(self, block: int) -> tuple[Tensor, Tensor]:
         """The rows and names of this block, as a client gets them."""
         start, stop = self._starts[block : block + 2]
-        rows_mask, names_mask = block_masks(self.request, self.keys[block], stop - start)
-        return self.rows[start:stop] - rows_mask, self.names[start:stop] ^ names_mask
+        masks = drawn(bytes(self.keys[block].numpy()), self.request.block(stop - start))
+        return self.rows[start:stop] - masks[0], self.names[start:stop] ^ masks[1]
 
 
-def _padded(names: Sequence[str], rows: int) -> Tensor:
+def padded(names: Sequence[str], rows: int) -> Tensor:
     """Each name in UTF-8, and then at least four zeros for the client to check. -> (N, W)."""
     if not names:
         return torch.zeros(rows, 8, dtype=torch.uint8)
@@ -196,8 +179,8 @@ def _padded(names: Sequence[str], rows: int) -> Tensor:
     return torch.from_numpy(np.array(encoded, f"S{width}").view(np.uint8).reshape(rows, width))
 
 
-def _words(content: bytes, columns: int) -> Tensor:
-    return torch.frombuffer(bytearray(content), dtype=torch.int64).view(-1, columns)
+def _words(rows: list[bytes]) -> Tensor:
+    return torch.frombuffer(bytearray(b"".join(rows)), dtype=torch.int64).view(len(rows), -1)
 
 
 def stamp(file: Path) -> object:
