@@ -107,7 +107,7 @@ def test_a_subclass_is_trained_embedded_attacked_and_exported_as_itself(commands
     assert (
         type(FaceRecognizer.load_from_checkpoint("run/checkpoints/best.ckpt")) is own_models.Tinted
     )
-    found = Embedder("run").embed_crops([DrawnFaces(range(1, 2), 1).image(0)])
+    found = Embedder("run", align=False)([DrawnFaces(range(1, 2), 1).image(0)])
     np.testing.assert_allclose(found[0], embeddings("run")[0], atol=1e-5)
 
     def expected(images):
