@@ -17,8 +17,14 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from bioveil.datamodules.dataloaders import announce
-from bioveil.datamodules.formats.images import read_image, scan_folder, warn_of_left_out
-from bioveil.datamodules.formats.paths import data_root, find, locate
+from bioveil.datamodules.formats.images import (
+    data_root,
+    find,
+    locate,
+    read_image,
+    scan_folder,
+    warn_of_left_out,
+)
 from bioveil.errors import BioveilError, require_at_least
 from bioveil.metrics import EvaluationSet
 

@@ -1,25 +1,19 @@
-"""What the encoders make of a face (HFCF Figs. 2 to 8).
+"""What the encoders make of a face (HFCF Figs. 2 to 8). Images are (B, 3, H, W)."""
 
-B batch, C channels, H and W height and width.
-"""
-
-import math
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 from lightning import LightningModule, Trainer
-from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from torch import Tensor
 
-from bioveil.callbacks.scoring.evaluation import Scorer
+from bioveil.callbacks.scoring import figures
+from bioveil.callbacks.scoring.evaluation import Rates, Scorer
+from bioveil.callbacks.scoring.figures import STRETCHED, Tile
 from bioveil.errors import BioveilError
-from bioveil.metrics import Estimate, EvaluationSet
-from bioveil.metrics.measures import WINDOW, resemblance, stretched
+from bioveil.metrics import EvaluationSet
+from bioveil.metrics.leakage import WINDOW, resemblance, stretched
 from bioveil.metrics.protocols import evenly, flagged
 from bioveil.reports import plots
 from bioveil.results.records import Outputs
@@ -28,16 +22,10 @@ from bioveil.transforms.dct import BLOCK
 
 MAX_SIZE = 256
 _FUSIONS = "hfcf-lbp-concat", "hfcf-dlbp-add", "hfcf-dlbp-multi", "hfcf-dlbp-concat"
-_COMPARED = (
-    *(f"{kind} {n}" for kind in ("DCT", "DLBP") for n in (1, 2, 3)),
-    *(f"LBP {colour}" for colour in "RGB"),
-)
+_COMPARED = "DCT 1", "DCT 2", "DCT 3", "DLBP 1", "DLBP 2", "DLBP 3", "LBP R", "LBP G", "LBP B"
 _AC = dct.FREQUENCIES - 1
 _BATCH = 16
-_STRETCHED = "Each tile is stretched to its own range."
 _SHOWN = (0, 0), (0, 1), (1, 0), (1, 1), (0, 2), (2, 0), (7, 7)
-_FREQUENCY_AXES = {"xlabel": "Horizontal frequency v", "ylabel": "Vertical frequency u"}
-_MOST_TILES, _LEAST_TILE = 256, 64
 _LEAST_SHARE = 1e-10
 
 
@@ -70,9 +58,7 @@ class Channels(Scorer):
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._model = pl_module
 
-    def score(
-        self, dataset: EvaluationSet, embeddings: Tensor, outputs: Outputs | None
-    ) -> dict[str, Estimate]:
+    def score(self, dataset: EvaluationSet, embeddings: Tensor, outputs: Outputs | None) -> Rates:
         read = dataset.images
         if outputs is None or read is None:
             return {}
@@ -97,26 +83,17 @@ class Channels(Scorer):
             return outputs.figure(f"{dataset.name}.{kind}", upload=allowed or kind == "energy")
 
         image = read([self.image], self.size).float()
-        planes, coefficients = dct.centred_ycbcr(image)[0], block_dct(image)
-        fused = dct.fuse_frequencies(coefficients)[0]
-        fusions = {row: Encoder(row)(image)[0] for row in _FUSIONS}
-        _draw_fusion(figure("dct"), title, image[0], planes, coefficients[0], fused)
+        _draw_fusion(figure("dct"), title, image)
         _draw_energy(figure("energy"), f"{title}, mean of {count:,} images", shares)
-        _draw_sorting(
-            figure("sorting"),
-            title,
-            (coefficients[0, 0], _dlbp_maps(image)),
-            fusions["hfcf-dlbp-concat"].split(_AC),
-        )
-        _draw_stacks(figure("fusions"), f"{title}: the four fusions", fusions)
+        _draw_sorting(figure("sorting"), title, image)
+        fusions = {row: Encoder(row)(image)[0] for row in _FUSIONS}
+        figures.mosaics(figure("fusions"), f"{title}: the four fusions", fusions)
         model = self._model
         if model is not None:
             seen = read([self.image], model.hparams["image_size"]).to(model.device)
             encoded = {getattr(model.encoder, "row", "own encoder"): model.encoder(seen)[0].cpu()}
-            _draw_stacks(figure("input"), f"{name}: this run's input before noise", encoded)
-        maps, (_, image_psnr, image_ssim) = _compared_maps(image)[0], _statistics(image)
-        numbers = {"this image": (image_psnr[0], image_ssim[0]), f"mean of {count:,}": (psnr, ssim)}
-        _draw_resemblance(figure("resemblance"), title, planes[0], _COMPARED, maps, numbers)
+            figures.mosaics(figure("input"), f"{name}: this run's input before noise", encoded)
+        _draw_resemblance(figure("resemblance"), title, image, psnr, ssim)
         return {}
 
 
@@ -134,121 +111,48 @@ def _compared_maps(images: Tensor) -> Tensor:
     return torch.cat([hybrid[:, :3], hybrid[:, _AC : _AC + 3], lbp.lbp(images)], 1)
 
 
-def _dlbp_maps(image: Tensor) -> Tensor:
-    """(1, 3, H, W) -> (64, H, W), by code."""
-    codes = lbp.dlbp_codes(torch.cat([image, lbp.relative_similarity(image)], 1))
-    maps = torch.zeros(1, lbp.MAPS, *image.shape[2:])
-    return lbp.put_dlbp_maps(maps, codes, torch.arange(lbp.MAPS)[None])[0]
-
-
-def _draw_fusion(
-    path: Path, title: str, image: Tensor, planes: Tensor, coefficients: Tensor, fused: Tensor
-) -> None:
-    """Figs. 2 and 4, from the image, its YCbCr planes, their (3, 64, H, W), and (64, H, W)."""
-    with plots.canvas(path, (7.4, 4.8)) as figure:
-        plots.heading(figure, f"{title}: block DCT and frequency fusion")
-        plots.footnote(
-            figure, f"Fusion keeps the value of largest magnitude. DC is then dropped. {_STRETCHED}"
-        )
-        grid = figure.subplots(4, 1 + len(_SHOWN))
-        firsts, names = [*stretched(planes), image], ("Y", "Cb", "Cr", "RGB, fused")
-        for line, name, first, maps in zip(
-            grid, names, firsts, [*coefficients, fused], strict=True
-        ):
-            tiles = stretched(maps[[BLOCK * u + v for u, v in _SHOWN]])
-            for plot, tile in zip(line, [first, *tiles], strict=True):
-                plots.picture(plot, tile)
-            line[0].set_ylabel(name)
-        headings = "input", "DC", *(f"u={u}, v={v}" for u, v in _SHOWN[1:])
-        for plot, text in zip(grid[0], headings, strict=True):
-            plot.set_title(text, fontsize=9)
+def _draw_fusion(path: Path, title: str, image: Tensor) -> None:
+    """Figs. 2 and 4."""
+    coefficients, rows = block_dct(image), {}
+    inputs = *stretched(dct.centred_ycbcr(image)[0]), image[0]
+    outputs = *stretched(coefficients[0]), stretched(dct.fuse_frequencies(coefficients)[0])
+    for name, first, maps in zip(("Y", "Cb", "Cr", "RGB, fused"), inputs, outputs, strict=True):
+        frequencies = [Tile(maps[BLOCK * u + v], f"u={u}, v={v}") for u, v in _SHOWN]
+        rows[name] = [Tile(first, "input"), *frequencies]
+    note = f"Fusion keeps the value of largest magnitude. DC (u=v=0) is then dropped. {STRETCHED}"
+    figures.tiles(path, f"{title}: block DCT and frequency fusion", note, rows)
 
 
 def _draw_energy(path: Path, title: str, shares: Tensor) -> None:
     """Fig. 3b, from 64 percentages."""
-    with plots.canvas(path, (7.4, 6.2)) as figure:
-        plots.heading(figure, f"{title}: energy of Y - 128 by frequency")
-        plot, norm = figure.subplots(), LogNorm(_LEAST_SHARE, 100)
-        table = shares.nan_to_num().view(BLOCK, BLOCK).numpy()
-        shown = plot.imshow(table.clip(_LEAST_SHARE), cmap="cividis", norm=norm)
-        for (u, v), share in np.ndenumerate(table):
-            text = f"{share:.3g}" if share >= 0.1 else f"{share:.0e}".replace("e-0", "e-")
-            colour = "black" if share > 0.001 else "white"
-            plot.text(v, u, text, ha="center", va="center", fontsize=9, color=colour)
-        plot.set(**_FREQUENCY_AXES)
-        figure.colorbar(shown, label="Share of the energy (%)")
+    table = shares.nan_to_num().clamp(min=_LEAST_SHARE).view(BLOCK, BLOCK).numpy()
+    names, scale = list(map(str, range(BLOCK))), LogNorm(_LEAST_SHARE, 100)
+    with plots.axes(path, title, "Horizontal frequency v", "Vertical frequency u") as plot:
+        figures.heat_map(plot, table, names, "Share of the energy of Y - 128 (%)", scale)
 
 
-def _draw_sorting(
-    path: Path, title: str, natural: Sequence[Tensor], ordered: Sequence[Tensor]
-) -> None:
+def _draw_sorting(path: Path, title: str, image: Tensor) -> None:
     """Figs. 3a, 5 and 6: the DCT and the DLBP channels as they come, and as they are sorted."""
-    with plots.canvas(path, (7.4, 8.5)) as figure:
-        plots.heading(figure, f"{title}: channels before and after sorting")
-        plots.footnote(figure, f"DC and the DLBP map nearest to it are dropped. {_STRETCHED}")
-        panels = {
-            "DCT of Y": natural[0],
-            "DLBP maps by code": natural[1],
-            "Fused DCT, by falling energy": ordered[0],
-            "DLBP maps, by rising distance to DC": ordered[1],
-        }
-        grid = figure.subplots(2, 2).flatten()
-        for plot, (name, maps) in zip(grid, panels.items(), strict=True):
-            _mosaic(plot, name, maps, BLOCK)
-        grid[0].set(**_FREQUENCY_AXES, yticklabels=range(BLOCK))
+    codes = lbp.dlbp_codes(torch.cat([image, lbp.relative_similarity(image)], 1))
+    empty = torch.zeros(1, lbp.MAPS, *image.shape[2:])
+    frequencies, patterns = Encoder("hfcf-dlbp-concat")(image)[0].split(_AC)
+    stacks = {
+        "DCT of Y, with u down and v across": block_dct(image)[0, 0],
+        "DLBP by code": lbp.put_dlbp_maps(empty, codes, torch.arange(lbp.MAPS)[None])[0],
+        "Fused DCT, by falling energy": frequencies,
+        "DLBP, by rising distance to DC": patterns,
+    }
+    title += ": channels before and after sorting, which drops DC and the DLBP map nearest to it"
+    figures.mosaics(path, title, stacks, abreast=2)
 
 
-def _draw_stacks(path: Path, title: str, inputs: dict[str, Tensor]) -> None:
-    """Fig. 7: the channels (C, H, W) of each encoder."""
-    columns = min(18, max(len(maps) for maps in inputs.values()))
-    heights = [math.ceil(len(maps[:_MOST_TILES]) / columns) for maps in inputs.values()]
-    with plots.canvas(
-        path, (7.4, 0.7 + 0.75 * len(inputs) + 6.7 * sum(heights) / columns)
-    ) as figure:
-        plots.heading(figure, title)
-        plots.footnote(figure, _STRETCHED)
-        grid = figure.subplots(len(inputs), squeeze=False, height_ratios=heights)[:, 0]
-        for plot, (name, maps) in zip(grid, inputs.items(), strict=True):
-            _mosaic(plot, f"{name}: {len(maps)} channels", maps[:_MOST_TILES], columns)
-
-
-def _draw_resemblance(
-    path: Path,
-    title: str,
-    luma: Tensor,
-    names: Sequence[str],
-    maps: Tensor,
-    numbers: dict[str, tuple[Tensor, Tensor]],
-) -> None:
-    """Fig. 8: nine maps beside `luma`, which is centred, with PSNR and SSIM below each."""
-    with plots.canvas(path, (7.4, 8.2)) as figure:
-        plots.heading(figure, f"{title}: PSNR and SSIM against luma")
-        lines = ", then ".join(numbers)
-        plots.footnote(figure, f"Below each: {lines}. {_STRETCHED}")
-        grid = figure.subplots(3, 4)
-        plots.picture(grid[0, 0], luma + 128)
-        grid[0, 0].set_title("Luma", fontsize="medium")
-        for plot in grid[1:, 0]:
-            plot.set_axis_off()
-        for n, (plot, tile) in enumerate(zip(grid[:, 1:].flat, stretched(maps), strict=True)):
-            plots.picture(plot, tile)
-            plot.set_title(names[n], fontsize="medium")
-            texts = (f"{psnr[n]:.2f} dB, {ssim[n]:.3f}" for psnr, ssim in numbers.values())
-            plot.set_xlabel("\n".join(texts))
-
-
-def _mosaic(plot: Axes, name: str, maps: Tensor, columns: int) -> None:
-    # One picture of all tiles, since matplotlib takes seconds to lay out hundreds.
-    rows = math.ceil(len(maps) / columns)
-    grain = max(1, _LEAST_TILE // max(maps.shape[1:]))  # keeps the gap between small tiles thin
-    tiles = stretched(maps).float().repeat_interleave(grain, 1).repeat_interleave(grain, 2)
-    tiles = F.pad(tiles, (1, 1, 1, 1, 0, rows * columns - len(maps)), value=torch.nan)
-    sheet = tiles.unflatten(0, (rows, columns)).transpose(1, 2).flatten(2).flatten(0, 1)
-    extent = -0.5, columns - 0.5, rows - 0.5, -0.5
-    plot.imshow(sheet.numpy(), cmap="gray", vmin=0, vmax=255, extent=extent)
-    plot.set(xlim=(-0.5, columns - 0.5), ylim=(rows - 0.5, -0.5), frame_on=False)
-    plot.set_title(name, fontsize="medium", parse_math=False)
-    plot.set_xticks(range(columns))
-    plot.set_yticks(range(rows), [str(row * columns) for row in range(rows)])
-    plot.set(xlabel="Offset in the row", ylabel="First channel")
-    plot.tick_params(length=0, labelsize=9)
+def _draw_resemblance(path: Path, title: str, image: Tensor, psnr: Tensor, ssim: Tensor) -> None:
+    """Fig. 8: nine maps beside luma, each with its own PSNR and SSIM and with the mean ones."""
+    luma, maps = dct.centred_ycbcr(image)[:, 0] + 128, _compared_maps(image)
+    image_psnr, image_ssim = (values[0] for values in resemblance(maps, luma))
+    rows = {kind: [Tile(luma[0], "Luma")] for kind in ("DCT", "DLBP", "LBP")}
+    for n, name in enumerate(_COMPARED):
+        numbers = f"{image_psnr[n]:.2f} dB, {image_ssim[n]:.3f}\n{psnr[n]:.2f} dB, {ssim[n]:.3f}"
+        rows[name.split()[0]].append(Tile(stretched(maps[0, n]), f"{name}\n{numbers}"))
+    note = f"Above each: this image's numbers, then the mean over the images. {STRETCHED}"
+    figures.tiles(path, f"{title}: PSNR and SSIM against luma", note, rows)

@@ -24,6 +24,7 @@ from bioveil.tensors import fingerprint
 
 Kind = TypeVar("Kind", bound=Callback)
 Embedded = tuple[EvaluationSet, Tensor]
+Rates = dict[str, Estimate]
 
 
 class Scorer(Callback, ABC):
@@ -36,9 +37,7 @@ class Scorer(Callback, ABC):
     benchmarks_only = False  # whether it leaves out the validation people
 
     @abstractmethod
-    def score(
-        self, dataset: EvaluationSet, embeddings: Tensor, outputs: Outputs | None
-    ) -> dict[str, Estimate]:
+    def score(self, dataset: EvaluationSet, embeddings: Tensor, outputs: Outputs | None) -> Rates:
         """Score unit-length `embeddings` (images, D). `outputs` is None during training."""
 
     def settings(self) -> dict[str, Any]:
@@ -57,6 +56,7 @@ class Evaluation(Callback):
         self._sets: list[Any] = []
         self._gathered: dict[tuple[int, str], CatMetric] = {}
         self._step = 0
+        self._checkpoint: Path | None = None
         self.settings: dict[str, Any] = {}  # recorded beside the scorers' own
 
     def on_load_checkpoint(self, trainer: Trainer, _: Any, checkpoint: dict[str, Any]) -> None:
@@ -75,6 +75,7 @@ class Evaluation(Callback):
                     f"{dataset.name}. Name this set otherwise, or choose another --out."
                 )
         self._gathered = defaultdict(lambda: CatMetric("disable").to(pl_module.device))
+        self._checkpoint = trainer.ckpt_path and Path(trainer.ckpt_path)
         if fitting or trainer.ckpt_path is None:
             self._step = trainer.global_step
 
@@ -90,8 +91,8 @@ class Evaluation(Callback):
         self._gather(outputs, batch, dataloader_idx)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for dataset, embeddings in [] if trainer.sanity_checking else self._complete(pl_module):
-            rates = self._conclude(trainer, dataset, embeddings) if trainer.is_global_zero else {}
+        for embedded in [] if trainer.sanity_checking else self._complete(pl_module):
+            rates = self._conclude(trainer, pl_module, embedded) if trainer.is_global_zero else {}
             if not trainer.predicting:
                 # Rank 0 alone scores, but every rank's checkpoint callback needs the result.
                 self._log(pl_module, trainer.strategy.broadcast(rates))
@@ -111,10 +112,10 @@ class Evaluation(Callback):
     ) -> list[str]:
         """Score and name the sets that these runs hold, embedded by these weights and unchanged."""
         folder, scored = Path(trainer.default_root_dir), []
-        self._step = restore(model, data, checkpoint)
+        self._step, self._checkpoint = restore(model, data, checkpoint), checkpoint
         for dataset in data.evaluation_sets(stage):
             for run in folder, *other_runs:
-                saved = self._find(run, dataset, model, checkpoint)
+                saved = self._find(run, dataset, model)
                 if saved is None:
                     continue
                 if trainer.is_global_zero:
@@ -122,8 +123,8 @@ class Evaluation(Callback):
                     if run.resolve() == folder.resolve():
                         outputs.path(f"embeddings/{dataset.name}.npz")
                     else:
-                        self._save(*saved, model, checkpoint, outputs)
-                    self.rescore(trainer, model, *saved, self._origin(checkpoint), outputs)
+                        self._save(*saved, model, outputs)
+                    self.rescore(trainer, model, *saved, self._origin(), outputs)
                 scored.append(dataset.name)
                 break
         return scored
@@ -143,7 +144,7 @@ class Evaluation(Callback):
             scorer.setup(trainer, model, "validate" if dataset.name == "val" else "test")
             if restored and dataset.name != "val":
                 scorer.on_test_start(trainer, model)
-        rates = self._record(trainer, model, dataset, embeddings, facts, outputs)
+        rates = self._record(trainer, model, (dataset, embeddings), facts, outputs)
         for logger in trainer.loggers:
             logger.log_metrics(rates, facts["checkpoint"]["step"])
             logger.save()
@@ -178,17 +179,15 @@ class Evaluation(Callback):
                 rank_zero_warn(f"{dataset.name} is not scored: a batch limit left images out.")
         return complete
 
-    def _conclude(self, trainer: Any, dataset: Any, embeddings: Tensor) -> dict[str, float]:
-        model, outputs = trainer.lightning_module, Outputs(Path(trainer.default_root_dir))
+    def _conclude(self, trainer: Trainer, model: Any, embedded: Embedded) -> dict[str, float]:
+        outputs = Outputs(Path(trainer.default_root_dir))
         if trainer.state.fn != "fit":
-            self._save(dataset, embeddings, model, trainer.ckpt_path, outputs)
+            self._save(*embedded, model, outputs)
             if trainer.predicting:
                 return {}
-            facts = self._origin(trainer.ckpt_path)
-            return self._record(trainer, model, dataset, embeddings, facts, outputs)
-        scorers = [scorer for scorer in scorers_of(trainer, dataset.name) if scorer.during_fit]
-        estimates = self._score(scorers, dataset, embeddings, None)
-        rates = {name: estimate.value for name, estimate in estimates.items()}
+            return self._record(trainer, model, embedded, self._origin(), outputs)
+        scorers = [scorer for scorer in scorers_of(trainer, embedded[0].name) if scorer.during_fit]
+        rates = {name: rate.value for name, rate in self._score(scorers, embedded, None).items()}
         metrics = read_metrics(outputs.folder)
         # A resumed run repeats the steps after its checkpoint.
         history = [entry for entry in metrics["history"] if entry["step"] < self._step]
@@ -196,41 +195,42 @@ class Evaluation(Callback):
         files.write_json(outputs.folder / "metrics.json", metrics | {"history": history})
         return rates
 
-    def _save(
-        self, dataset: Any, embeddings: Tensor, model: Any, checkpoint: Any, outputs: Outputs
-    ) -> None:
+    def _save(self, dataset: Any, embeddings: Tensor, model: Any, outputs: Outputs) -> None:
         write_embeddings(outputs, dataset, embeddings, self._step, fingerprint(model.state_dict()))
 
-    def _find(self, run: Path, dataset: Any, model: Any, checkpoint: Any) -> Embedded | None:
+    def _find(self, run: Path, dataset: Any, model: Any) -> Embedded | None:
         saved = find_embeddings(run, dataset, self._step, fingerprint(model.state_dict()))
         # A model that came trained may be read otherwise now, with the same weights.
         return None if saved and hasattr(model, "gave") and not model.gave(*saved) else saved
 
-    def _origin(self, checkpoint: Path | None) -> dict[str, Any]:
-        return {"checkpoint": {"file": checkpoint and Path(checkpoint).name, "step": self._step}}
+    def _origin(self) -> dict[str, Any]:
+        file = self._checkpoint and self._checkpoint.name
+        return {"checkpoint": {"file": file, "step": self._step}}
 
-    def _score(
-        self, scorers: list[Scorer], dataset: Any, embeddings: Tensor, outputs: Outputs | None
-    ) -> dict[str, Estimate]:
-        estimates: dict[str, Estimate] = {}
+    def _score(self, scorers: list[Scorer], embedded: Embedded, outputs: Outputs | None) -> Rates:
+        estimates: Rates = {}
         for scorer in scorers:
-            estimates |= scorer.score(dataset, embeddings, outputs)
-            if not all(isinstance(rate, Estimate) for rate in estimates.values()):
-                raise BioveilError(f"{type(scorer).__name__} must give each rate as an Estimate.")
+            name, rates = type(scorer).__name__, self._apply(scorer, embedded, outputs)
+            taken = rates.keys() & estimates.keys()
+            if taken:  # it would replace a rate that chooses the checkpoint or fills a table
+                raise BioveilError(
+                    f"Two scorers give {min(taken)}. Have {name} give its rate another name."
+                )
+            estimates |= rates
         return estimates
 
+    def _apply(self, scorer: Scorer, embedded: Embedded, outputs: Outputs | None) -> Rates:
+        rates = scorer.score(*embedded, outputs)
+        if not isinstance(rates, dict) or not all(isinstance(r, Estimate) for r in rates.values()):
+            raise BioveilError(f"{type(scorer).__name__} must give each rate as an Estimate.")
+        return rates
+
     def _record(
-        self,
-        trainer: Trainer,
-        model: Any,
-        dataset: EvaluationSet,
-        embeddings: Tensor,
-        facts: dict[str, Any],
-        outputs: Outputs,
+        self, trainer: Trainer, model: Any, embedded: Embedded, facts: Any, outputs: Outputs
     ) -> dict[str, float]:
         """Score the set, and write its entry here and to W&B. `facts` name the checkpoint."""
-        name = dataset.name
-        estimates = self._score(scorers_of(trainer, name), dataset, embeddings, outputs)
+        dataset, name = embedded[0], embedded[0].name
+        estimates = self._score(scorers_of(trainer, name), embedded, outputs)
         entry = {"flags": dataset.flags, "notes": dataset.notes, **dataset.facts()}
         entry |= self._describe(model, dataset, outputs) | {"settings": settings_of(trainer, name)}
         write_set(name, entry | facts, estimates, outputs)
@@ -259,8 +259,9 @@ class EdgeEvaluation(Evaluation):
         counts = edges.match_counts(edges.thin(outputs[0]), batch["boundaries"][0])
         super()._gather(counts[None].to(outputs.device), batch, place)
 
-    def _score(self, scorers: Any, dataset: Any, counts: Tensor, _: Any) -> dict[str, Estimate]:
-        return {f"val/{name}": rate for name, rate in edges.f_scores(counts.cpu().double()).items()}
+    def _score(self, scorers: list[Scorer], embedded: Embedded, outputs: Outputs | None) -> Rates:
+        rates = edges.f_scores(embedded[1].cpu().double())
+        return {f"val/{name}": rate for name, rate in rates.items()}
 
 
 def restore(model: LightningModule, data: Any, checkpoint: Path | None) -> int:

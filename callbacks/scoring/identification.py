@@ -2,24 +2,26 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from lightning import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
-from matplotlib.axes import Axes
 from torch import Tensor
 
 from bioveil import files
-from bioveil.callbacks.scoring.evaluation import Scorer, callbacks_of
-from bioveil.errors import BioveilError
-from bioveil.metrics import Estimate, EvaluationSet
+from bioveil.callbacks.scoring import figures
+from bioveil.callbacks.scoring.evaluation import Rates, Scorer, callbacks_of
+from bioveil.callbacks.scoring.figures import Tile
+from bioveil.errors import BioveilError, require_at_least
+from bioveil.metrics import EvaluationSet
 from bioveil.metrics.protocols import flagged, gallery_and_queries
 from bioveil.metrics.search import Searches, cosine_search, identification_rates, unit_length
 from bioveil.metrics.verification import check_targets
 from bioveil.protection import PolyProtect, TemplateProtection
-from bioveil.protection.scenarios import ProtectedGallery
+from bioveil.protection.base import ProtectedGallery
 from bioveil.reports import plots
 from bioveil.results.records import Outputs
 
@@ -59,10 +61,7 @@ class Identification(Scorer):
         fpirs: Sequence[float] = (0.1, 0.01),
         key_seed: int = 0,
     ) -> None:
-        if queries < 1:
-            raise BioveilError(f"--identification.queries must be at least 1, got {queries}.")
-        if min(ranks, default=1) < 1:
-            raise BioveilError(f"--identification.ranks are from 1 up, got {ranks}.")
+        require_at_least("--identification.", 1, queries=queries, ranks=min(ranks, default=1))
         self.protection = protection or PolyProtect()
         self.queries, self.key_seed = queries, key_seed
         self.ranks, self.fpirs = sorted(set(ranks)), check_targets("fpirs", fpirs)
@@ -89,9 +88,7 @@ class Identification(Scorer):
         protected = ProtectedGallery(self.protection, gallery, self.key_seed)
         return Enrolment(enrolled, searched, mates.to(gallery.device), gallery, queries, protected)
 
-    def score(
-        self, dataset: EvaluationSet, embeddings: Tensor, outputs: Outputs | None
-    ) -> dict[str, Estimate]:
+    def score(self, dataset: EvaluationSet, embeddings: Tensor, outputs: Outputs | None) -> Rates:
         enrolment = self.enrol(dataset, embeddings)
         if enrolment is None:
             return {}
@@ -108,8 +105,13 @@ class Identification(Scorer):
             for scenario, results in searches.items()
         }
         if outputs:
-            names = [dataset.files[index] for index in searched.tolist()]
-            _write_searches(outputs, dataset.name, names, searches)
+            lines = [
+                (scenario, dataset.files[image], *line)
+                for scenario, columns in searches.items()
+                for image, *line in zip(*map(Tensor.tolist, (searched, *columns)), strict=True)
+            ]
+            header = "scenario", "query", *Searches._fields
+            files.write_rows(outputs.path(f"scores/{dataset.name}.searches.csv"), header, lines)
             _write_curves(outputs, dataset, len(gallery), rates)
         return {
             f"{dataset.name}/{scenario}/{name}": estimate
@@ -119,20 +121,8 @@ class Identification(Scorer):
         }
 
 
-def _write_searches(
-    outputs: Outputs, name: str, queries: list[str], searches: dict[str, Searches]
-) -> None:
-    lines = [
-        (scenario, *line)
-        for scenario, columns in searches.items()
-        for line in zip(queries, *(column.tolist() for column in columns), strict=True)
-    ]
-    header = "scenario", "query", *Searches._fields
-    files.write_rows(outputs.path(f"scores/{name}.searches.csv"), header, lines)
-
-
 def _write_curves(
-    outputs: Outputs, dataset: EvaluationSet, rows: int, rates: dict[str, dict[str, Estimate]]
+    outputs: Outputs, dataset: EvaluationSet, rows: int, rates: dict[str, Rates]
 ) -> None:
     curves = {
         scenario: {rank: estimates[f"rank{rank}"] for rank in _CMC_RANKS[:rows]}
@@ -161,9 +151,7 @@ class GalleryStudy(Scorer):
             raise BioveilError(f"{type(self).__name__} needs --identification, which is off.")
         self.identification = identifications[0]
 
-    def score(
-        self, dataset: EvaluationSet, embeddings: Tensor, outputs: Outputs | None
-    ) -> dict[str, Estimate]:
+    def score(self, dataset: EvaluationSet, embeddings: Tensor, outputs: Outputs | None) -> Rates:
         enrolment = self.identification.enrol(dataset, embeddings.cpu())
         if outputs and enrolment:
             self.study(dataset, enrolment, outputs)
@@ -189,29 +177,32 @@ class Retrieval(GalleryStudy):
     def study(self, dataset: EvaluationSet, enrolment: Enrolment, outputs: Outputs) -> None:
         if dataset.images is None:
             return
-        chosen = _hardest(enrolment, self.queries)
-        mates, scores = enrolment.mates[chosen].tolist(), _scores(enrolment, chosen)
-        top, records = min(_TOP, len(enrolment.gallery)), []
+        chosen, rows, lines = _hardest(enrolment, self.queries), {}, []
+        scores, enrolled = _scores(enrolment, chosen), enrolment.enrolled.tolist()
+        for (n, place), scenario in product(enumerate(chosen), scores):
+            query, mate = int(enrolment.searched[place]), int(enrolment.mates[place])
+            cosines = scores[scenario][n]
+            best = cosines.topk(min(_TOP, len(cosines))).indices.tolist()
+            images = dataset.images([query, *(enrolled[row] for row in (mate, *best))], _SIDE)
+            shown = [Tile(images[0], "query", _QUERY_COLOUR)]
+            shown.append(Tile(images[1], f"mate: {(cosines >= cosines[mate]).sum():,}"))
+            for rank, row in enumerate(best, 1):
+                hit, cosine = int(row == mate), float(cosines[row])
+                label = f"{rank}: {cosine:.2f}" + " hit" * hit
+                shown.append(Tile(images[1 + rank], label, _HIT_COLOUR if hit else ""))
+                result = dataset.files[enrolled[row]]
+                lines.append((dataset.files[query], scenario, rank, result, cosine, hit))
+            rows[f"{n + 1}: {scenario}"] = shown
         upload = self.upload_faces or "synthetic" in dataset.flags
-        path = outputs.figure(f"{dataset.name}.retrieval", upload=upload)
-        with plots.canvas(path, (7.4, 1 + 3.5 * len(chosen))) as figure:
-            name = flagged(dataset.name, dataset.flags)
-            plots.heading(figure, f"{name}: hardest queries, gallery of {len(enrolment.gallery):,}")
-            plots.footnote(figure, "Above the mate: its rank. Above each result: rank and cosine.")
-            grids = figure.subfigures(len(chosen), squeeze=False, hspace=0.03)[:, 0]
-            for n, (grid, mate) in enumerate(zip(grids, mates, strict=True)):
-                query = int(enrolment.searched[chosen[n]])
-                for line, scenario in zip(grid.subplots(len(scores), 2 + top), scores, strict=True):
-                    cosines = scores[scenario][n]
-                    best = cosines.topk(top).indices.tolist()
-                    shown = [query, *enrolment.enrolled[[mate, *best]].tolist()]
-                    _draw(line, dataset.images(shown, _SIDE), cosines, mate, best)
-                    line[0].set_ylabel(scenario)
-                    for rank, (row, image) in enumerate(zip(best, shown[2:], strict=True), 1):
-                        result = dataset.files[image], float(cosines[row]), int(row == mate)
-                        records.append((dataset.files[query], scenario, rank, *result))
+        name = flagged(dataset.name, dataset.flags)
+        figures.tiles(
+            outputs.figure(f"{dataset.name}.retrieval", upload=upload),
+            f"{name}: hardest queries, gallery of {len(enrolled):,}",
+            "Above the mate: its rank. Above each result: rank and cosine.",
+            rows,
+        )
         header = "query", "scenario", "rank", "result", "cosine", "hit"
-        files.write_rows(outputs.path(f"scores/{dataset.name}.retrieval.csv"), header, records)
+        files.write_rows(outputs.path(f"scores/{dataset.name}.retrieval.csv"), header, lines)
 
 
 def _hardest(enrolment: Enrolment, count: int) -> Tensor:
@@ -234,17 +225,3 @@ def _scores(enrolment: Enrolment, chosen: Tensor) -> dict[str, Tensor]:
                 queries, protected.templates, protected.keys
             ),
         }
-
-
-def _draw(line: list[Axes], images: Tensor, cosines: Tensor, mate: int, best: list[int]) -> None:
-    """The query, its enrolled mate, and the results. Words repeat what the frames say."""
-    labels = [("query", _QUERY_COLOUR), (f"mate: {(cosines >= cosines[mate]).sum():,}", "")]
-    for rank, row in enumerate(best, 1):
-        label = f"{rank}: {cosines[row]:.2f}"
-        labels.append((f"{label} hit", _HIT_COLOUR) if row == mate else (label, ""))
-    for plot, image, (label, colour) in zip(line, images, labels, strict=True):
-        plots.picture(plot, image)
-        plot.set_title(label, fontsize=8.5, pad=4, fontweight="bold" if colour else "normal")
-        if colour:
-            for spine in plot.spines.values():
-                spine.set(visible=True, color=colour, linewidth=3.5)

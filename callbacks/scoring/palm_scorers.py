@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from lightning import LightningModule, Trainer
+from matplotlib.colors import Normalize
 from torch import Tensor
 
 from bioveil import files
-from bioveil.callbacks.scoring import palm_plots
-from bioveil.callbacks.scoring.evaluation import Scorer
+from bioveil.callbacks.scoring import figures
+from bioveil.callbacks.scoring.evaluation import Rates, Scorer
 from bioveil.errors import BioveilError
-from bioveil.metrics import Estimate, measures, palms
+from bioveil.metrics import palms
 from bioveil.metrics.palms import PalmSet
 from bioveil.metrics.protocols import flagged
 from bioveil.metrics.verification import Roc, measurable
@@ -36,7 +37,7 @@ class ClientsScorer(Scorer, ABC):
 class KnownPalms(ClientsScorer):
     """How well each client's model names the classes: on its own images, and on the others'."""
 
-    def score(self, dataset: Any, features: Tensor, outputs: Outputs | None) -> dict[str, Estimate]:
+    def score(self, dataset: Any, features: Tensor, outputs: Outputs | None) -> Rates:
         if not dataset.protocol.classifies:
             return {}
         statistics = [self._statistic(dataset, client, client) for client in dataset.clients]
@@ -50,7 +51,7 @@ class KnownPalms(ClientsScorer):
         rows = dataset.rows(model, "known", [source])
         return palms.closed_set(dataset.predicted[rows], dataset.identities[rows])
 
-    def _matrix(self, dataset: PalmSet, outputs: Outputs) -> dict[str, Estimate]:
+    def _matrix(self, dataset: PalmSet, outputs: Outputs) -> Rates:
         name, clients = dataset.name, dataset.clients
         estimates, lines, accuracies = {}, [], []
         for model in clients:
@@ -65,8 +66,9 @@ class KnownPalms(ClientsScorer):
                     lines.append((model, source, dataset.files[row], palm, predicted))
         header = "model", "device", "file", "palm", "predicted"
         files.write_rows(outputs.path(f"scores/{name}.predictions.csv"), header, lines)
-        figure = outputs.figure(f"{name}.matrix", upload=True)
-        palm_plots.matrix(figure, flagged(name, dataset.flags), clients, accuracies)
+        path, title = outputs.figure(f"{name}.matrix", upload=True), flagged(name, dataset.flags)
+        with plots.axes(path, title, "Tested on the images of", "Model of") as plot:
+            figures.heat_map(plot, accuracies, clients, "Accuracy (%)", Normalize(0, 100))
         return estimates
 
 
@@ -100,7 +102,7 @@ class _Trials(NamedTuple):
 class UnseenPalms(ClientsScorer):
     """Each client's probes against all clients' references, under that client's model."""
 
-    def score(self, dataset: Any, features: Tensor, outputs: Outputs | None) -> dict[str, Estimate]:
+    def score(self, dataset: Any, features: Tensor, outputs: Outputs | None) -> Rates:
         trials = self._trials(dataset, features)
         if not trials:
             return {}
@@ -128,11 +130,11 @@ class UnseenPalms(ClientsScorer):
             sides = features[probes], features[references]
             # Sites that hold one model have one matrix of scores.
             if not (previous and all(map(torch.equal, sides, previous))):
-                previous, scores = sides, dataset.compare(*sides)
+                previous, scores = sides, dataset.model.compare(*sides)
             trials[model] = _Trials(scores, probes, references, mated)
         return trials
 
-    def _rates(self, dataset: PalmSet, trials: dict[str, _Trials]) -> dict[str, Estimate]:
+    def _rates(self, dataset: PalmSet, trials: dict[str, _Trials]) -> Rates:
         """The members' mean, then each member's, and a newcomer's apart."""
         fars = measurable(_FARS, min(int((~pairs.mated).sum()) for pairs in trials.values()))
         names = ["eer", *(f"tar@far={far:g}" for far in fars), "rank1"]
@@ -163,9 +165,9 @@ class UnseenPalms(ClientsScorer):
 
     def _sampled_eers(
         self, dataset: PalmSet, kinds: dict[str, list[_Trials]], outputs: Outputs
-    ) -> dict[str, Estimate]:
+    ) -> Rates:
         """`open-set/…`, on pairs that are few enough to be listed."""
-        estimates: dict[str, Estimate] = {}
+        estimates: Rates = {}
         lines = []
         heading = f"{dataset.name}/open-set"
         headings = [heading, *(f"{heading}/{client}" for client in dataset.members)]
@@ -201,12 +203,12 @@ class UnseenPalms(ClientsScorer):
         files.write_csv(outputs.path(f"scores/{name}.roc.csv"), columns)
         curves = {model: (100 * _CURVE, tar.numpy()) for model, tar in tars.items()}
         figure = outputs.figure(f"{name}.roc", upload=True)
-        palm_plots.roc(figure, flagged(name, dataset.flags), curves)
+        figures.roc(figure, flagged(name, dataset.flags), curves)
 
 
 def _named(
     headings: Sequence[str | None], names: Sequence[str], statistics: Sequence[palms.Statistic]
-) -> dict[str, Estimate]:
+) -> Rates:
     """`heading/name`. The first heading is that of the mean, which None leaves out."""
     *clients, mean = palms.with_mean(statistics)
     return {
@@ -236,11 +238,12 @@ class Drift(ClientsScorer):
         if self.baseline and data:  # a wrong baseline is refused before any training
             self._read_baseline(*data.evaluation_sets("test"))
 
-    def score(self, dataset: Any, features: Tensor, outputs: Outputs | None) -> dict[str, Estimate]:
+    def score(self, dataset: Any, features: Tensor, outputs: Outputs | None) -> Rates:
         if outputs is None or dataset.name == "val" or not dataset.protocol.classifies:
             return {}
+        method = flagged(dataset.model.method, dataset.model.caveats)
         run: dict[str, Any] = {"format": EMBEDDINGS_FORMAT, "fingerprint": dataset.fingerprint}
-        run |= {"content": dataset.content, "method": flagged(dataset.method, dataset.caveats)}
+        run |= {"content": dataset.content, "method": method}
         factors = _groups(dataset)
         for factor, groups in factors.items():
             places = [groups.index(conditions[factor]) for conditions in dataset.conditions]
@@ -279,9 +282,9 @@ def _means(dataset: PalmSet, features: Tensor, groups: list[int]) -> tuple[np.nd
         rows = dataset.rows(model, "known")
         sizes = [len(dataset.blocks[model, "known", source]) for source in dataset.clients]
         places = torch.tensor(groups).repeat_interleave(torch.tensor(sizes))
-        for weight, branch in measures.by_branch(features[rows], dataset.branches):
+        for weight, branch in palms.by_branch(features[rows], int(dataset.branches)):
             weights.append(weight / len(dataset.clients))
-            means.append(measures.palm_means(branch, dataset.identities[rows], places).float())
+            means.append(palms.palm_means(branch, dataset.identities[rows], places).float())
     return np.array(weights), torch.stack(means).numpy()
 
 
@@ -289,16 +292,19 @@ def _draw(
     dataset: PalmSet, factor: str, groups: list[str], runs: dict[str, Any], outputs: Outputs
 ) -> None:
     """A panel and two measures for each of `runs`, whose keys end the measures' names."""
-    name = flagged(dataset.name, [flag for flag in dataset.flags if flag not in dataset.caveats])
+    flags = [flag for flag in dataset.flags if flag not in dataset.model.caveats]
     path = outputs.figure(f"{dataset.name}.drift-{factor}", upload=True)
     with plots.canvas(path, (0.8 + 4.8 * len(runs), 4.2)) as figure:
-        plots.heading(figure, f"{name}: features by {factor}")
+        plots.heading(figure, f"{flagged(dataset.name, flags)}: features by {factor}")
         grid = figure.subplots(1, len(runs), sharex=True, sharey=True, squeeze=False)[0]
         for plot, (ending, run) in zip(grid, runs.items(), strict=True):
             means, weights = torch.from_numpy(run[factor]).double(), run["weights"]
-            distance = float(weights @ [measures.wasserstein(branch) for branch in means])
-            shift = float(weights @ [measures.palm_shift(branch) for branch in means])
+            distance = float(weights @ [palms.wasserstein(branch) for branch in means])
+            shift = float(weights @ [palms.palm_shift(branch) for branch in means])
             row = f"{dataset.name}/drift/{factor}{ending}"
             outputs.measures |= {f"{row}/wasserstein": distance, f"{row}/palm shift": shift}
             title = f"{run['method']}\nWasserstein {distance:.3f}, palm shift {shift:.2f}"
-            palm_plots.histograms(plot, title, groups, means, weights)
+            plot.set_title(title, fontsize=10, parse_math=False)
+            plot.set(xlabel="Feature value (standard deviations)", ylabel="Values (%)")
+            curves = dict(zip(groups, palms.histograms(means, weights), strict=True))
+            figures.lines(plot, curves, drawstyle="steps-post")

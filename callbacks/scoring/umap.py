@@ -13,9 +13,8 @@ from bioveil import files
 from bioveil.callbacks.scoring.identification import Enrolment, GalleryStudy
 from bioveil.errors import BioveilError
 from bioveil.metrics import EvaluationSet
-from bioveil.metrics.measures import separation
 from bioveil.metrics.protocols import flagged
-from bioveil.metrics.search import unit_length
+from bioveil.metrics.search import separation, unit_length
 from bioveil.reports import plots
 from bioveil.results.records import Outputs
 

@@ -10,9 +10,9 @@ from lightning import LightningModule, Trainer
 from torch import Tensor
 
 from bioveil import files
-from bioveil.callbacks.scoring.evaluation import Scorer
+from bioveil.callbacks.scoring.evaluation import Rates, Scorer
 from bioveil.errors import BioveilError
-from bioveil.metrics import Estimate, EvaluationSet, Pairs, verification
+from bioveil.metrics import EvaluationSet, Pairs, verification
 from bioveil.metrics.protocols import ACROSS, ALL, Templates, evenly, flagged
 from bioveil.reports import plots
 from bioveil.results.embeddings import read_validation
@@ -38,13 +38,11 @@ class Verification(Scorer):
     def settings(self) -> dict[str, Any]:
         return {"fars": self.fars}
 
-    def score(
-        self, dataset: EvaluationSet, embeddings: Tensor, outputs: Outputs | None
-    ) -> dict[str, Estimate]:
+    def score(self, dataset: EvaluationSet, embeddings: Tensor, outputs: Outputs | None) -> Rates:
         embeddings = embeddings.cpu()
         if dataset.templates is not None:
             return self._score_templates(dataset, dataset.templates, embeddings, outputs)
-        estimates: dict[str, Estimate] = {}
+        estimates: Rates = {}
         for name, pairs in dataset.pairs.items():
             (images, mated, folds), cosines = pairs, pairs.cosines(embeddings)
             identities = None if dataset.identities is None else dataset.identities[images]
@@ -62,7 +60,7 @@ class Verification(Scorer):
 
     def _score_templates(
         self, dataset: EvaluationSet, listed: Templates, embeddings: Tensor, outputs: Outputs | None
-    ) -> dict[str, Estimate]:
+    ) -> Rates:
         name, pooled = dataset.name, verification.pool_templates(listed, embeddings, dataset.norms)
         cosines = verification.template_cosines(pooled, listed.pairs)
         curve = verification.TemplateRoc(cosines, listed)
@@ -117,9 +115,7 @@ class Groups(Scorer):
                 non_mated = sum(int((~pairs.mated).sum()) for pairs in dataset.pairs.values())
                 self._check_count(dataset.name, non_mated)
 
-    def score(
-        self, dataset: EvaluationSet, embeddings: Tensor, outputs: Outputs | None
-    ) -> dict[str, Estimate]:
+    def score(self, dataset: EvaluationSet, embeddings: Tensor, outputs: Outputs | None) -> Rates:
         if not _has_groups(dataset):
             return {}
         pairs = Pairs(*map(torch.cat, zip(*dataset.pairs.values(), strict=True)))

@@ -14,9 +14,8 @@ from pathlib import Path, PurePosixPath
 from typing import Literal, NamedTuple
 
 from bioveil.datamodules.formats.image_lists import read_entries
-from bioveil.datamodules.formats.images import list_tree, natural, read_image, scan_tree
+from bioveil.datamodules.formats.images import find, list_tree, natural, read_image, scan_tree
 from bioveil.datamodules.formats.lists import is_list
-from bioveil.datamodules.formats.paths import find
 from bioveil.errors import BioveilError
 from bioveil.hands import are_whole_hands
 from bioveil.metrics.protocols import evenly

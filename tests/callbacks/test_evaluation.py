@@ -143,3 +143,9 @@ def test_a_set_that_names_no_one_is_resampled_over_pairs_and_its_names_stay_text
     assert cell(accuracy._asdict()).endswith("over pairs")
     assert Identification().score(dataset, embeddings, None) == {}
     assert all(row["first"].startswith("'=A") for row in rows("scores/anonymous.pairs.csv"))
+
+
+def test_a_second_scorer_cannot_replace_a_face_runs_rate(finished_run, refused):
+    second = "--trainer.callbacks+=bioveil.callbacks.Verification"
+    message = refused("test", "-c", str(finished_run), second, "--out=new")
+    assert "Two scorers give synthetic/accuracy" in message

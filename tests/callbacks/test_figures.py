@@ -15,7 +15,8 @@ from sklearn.metrics import silhouette_samples
 from bioveil.callbacks import Channels, Outputs, Retrieval, Umap
 from bioveil.cli import main
 from bioveil.metrics import EvaluationSet
-from bioveil.metrics.measures import resemblance, separation
+from bioveil.metrics.leakage import resemblance
+from bioveil.metrics.search import separation
 from bioveil.results.records import read_metrics
 
 IDENTITIES = torch.arange(12).repeat_interleave(4)

@@ -80,7 +80,7 @@ def test_a_users_scorer_gets_each_sites_saved_palms(tested, no_network):
 
 
 def test_a_scorer_cannot_replace_the_protocols_rates(tested):
-    with pytest.raises(BioveilError, match="Verification gives folders/client/east/eer"):
+    with pytest.raises(BioveilError, match=r"folders/client/east/eer\. Have Verification"):
         score_saved(Path(shutil.copytree(tested, "run")), Verification())
 
 

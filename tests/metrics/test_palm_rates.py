@@ -7,8 +7,15 @@ from scipy.optimize import brentq, linear_sum_assignment
 from scipy.stats import wasserstein_distance
 from sklearn.metrics import precision_recall_fscore_support, roc_curve
 
-from bioveil.metrics import edges, measures
-from bioveil.metrics.palms import closed_set, listed_pairs, with_mean
+from bioveil.metrics import edges
+from bioveil.metrics.palms import (
+    closed_set,
+    listed_pairs,
+    palm_means,
+    palm_shift,
+    wasserstein,
+    with_mean,
+)
 
 
 def sklearn_rates(predicted, labels):
@@ -56,19 +63,19 @@ def test_the_open_set_eer_is_where_scikit_learns_curve_crosses():
 def test_drift_is_measured_on_the_palms_that_all_groups_have():
     embeddings = torch.randn(7, 50)
     palms, groups = torch.tensor([[3, 3, 8, 3, 8, 8, 5], [0, 0, 0, 1, 1, 1, 1]])
-    means = measures.palm_means(embeddings, palms, groups)
+    means = palm_means(embeddings, palms, groups)
     expected = [embeddings[:2].mean(0), embeddings[2], embeddings[3], embeddings[4:6].mean(0)]
     torch.testing.assert_close(means.float().flatten(0, 1), torch.stack(expected))
     distance = wasserstein_distance(*means.flatten(1).numpy()) / means.numpy().std()
-    assert measures.wasserstein(means) == pytest.approx(distance)
+    assert wasserstein(means) == pytest.approx(distance)
 
 
 def test_the_palm_shift_sees_what_histograms_miss():
     features = torch.randn(60, 200).double()
     same, shuffled = (torch.stack([features, each]) for each in (features, features.flip(1)))
-    assert measures.wasserstein(same) == measures.wasserstein(shuffled) == 0
-    assert measures.palm_shift(same) == pytest.approx(0, abs=1e-9)
-    assert measures.palm_shift(shuffled) == pytest.approx(1, abs=0.05)
+    assert wasserstein(same) == wasserstein(shuffled) == 0
+    assert palm_shift(same) == pytest.approx(0, abs=1e-9)
+    assert palm_shift(shuffled) == pytest.approx(1, abs=0.05)
 
 
 @pytest.mark.parametrize("turned", [False, True])

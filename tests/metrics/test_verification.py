@@ -107,3 +107,15 @@ def test_unscorable_trials_are_refused():
         rates(cosines * np.nan, mated, folds)
     with pytest.raises(BioveilError, match="fractions"):
         Verification([1])
+
+
+def test_a_set_of_under_ten_mated_pairs_gets_fewer_folds():
+    people = torch.arange(3).repeat_interleave(3)
+    images, mated, folds = draw_pairs(people)
+    assert folds[mated].tolist() == folds[~mated].tolist() == list(range(9))
+    cosines = torch.tensor(trials(18)[0])
+    expected = oracle.fold_accuracies(2 - 2 * cosines.numpy(), mated.numpy(), folds.numpy())
+    accuracy = verification_rates(cosines, mated, folds, people[images])["accuracy"]
+    assert accuracy.value == pytest.approx(100 * expected.mean())
+    with pytest.raises(BioveilError, match="needs two of each"):
+        draw_pairs(torch.tensor([0, 0, 1]))

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from kornia.filters import gaussian_blur2d, spatial_gradient
-from numpy.typing import NDArray
+from scipy import sparse
+from scipy.sparse import csgraph
 from scipy.spatial import KDTree
 from torch import Tensor
 
-from bioveil import _jit
 from bioveil.metrics.bootstrap import Estimate, bootstrap
 
 THRESHOLDS = torch.arange(1, 25) / 25
@@ -51,13 +51,7 @@ def match_counts(strength: Tensor, boundaries: Tensor) -> Tensor:
     candidates = strength >= THRESHOLDS[0]
     values, order = strength[candidates].sort(descending=True, stable=True)
     tree = KDTree(candidates.nonzero()[order].numpy())
-    matched = np.zeros((len(boundaries), tree.n), bool)
-    for drawn, taken in zip(boundaries, matched, strict=True):
-        pixels = KDTree(drawn.nonzero().numpy())
-        near = tree.sparse_distance_matrix(pixels, radius, output_type="ndarray")
-        near = near[np.lexsort((near["v"], near["i"]))]
-        starts = np.searchsorted(near["i"], np.arange(tree.n + 1))
-        _match_in_order(starts, np.ascontiguousarray(near["j"]), pixels.n, taken)
+    matched = np.stack([_matched(tree, drawn, radius) for drawn in boundaries])
     counts = [
         [matched[:, :kept].any(0).sum(), kept, matched[:, :kept].sum(), int(boundaries.sum())]
         for kept in (values >= THRESHOLDS[:, None]).sum(1).tolist()
@@ -65,39 +59,19 @@ def match_counts(strength: Tensor, boundaries: Tensor) -> Tensor:
     return torch.tensor(counts, dtype=torch.float64)
 
 
-@_jit.inline
-def _match_in_order(
-    starts: NDArray[np.int64], near: NDArray[np.int64], targets: int, matched: NDArray[np.bool_]
-) -> None:
-    """Mark the pixels that an augmenting path can add, the strongest first.
+def _matched(predicted: KDTree, drawn: Tensor, radius: float) -> np.ndarray:
+    """Which predicted pixels, the strongest first, get a pixel of one annotator's (H, W).
 
-    A matched pixel stays matched, so one pass is a largest matching for every threshold. scipy's
-    routine would need a call for each, and takes minutes on these graphs.
+    A match costs the predicted pixel's rank, and an unmatched drawn pixel more than any. The
+    cheapest matching is then a largest one at every threshold.
     """
-    owner, partner = np.full(targets, -1), np.full(len(matched), -1)
-    # Who reached each target. Those of a search that failed can never be freed, and stay marked.
-    reached_from, queue = np.full(targets, -1), np.empty(targets, np.int64)
-    for start in range(len(matched)):
-        pixel, free, head, tail = start, -1, 0, 0
-        while True:
-            for target in near[starts[pixel] : starts[pixel + 1]]:
-                if reached_from[target] < 0:
-                    reached_from[target], queue[tail] = pixel, target
-                    tail += 1
-                    if owner[target] < 0:
-                        free = target
-                        break
-            if free >= 0 or head == tail:
-                break
-            pixel = owner[queue[head]]
-            head += 1
-        if free >= 0:
-            matched[start] = True
-            while free >= 0:
-                pixel = reached_from[free]
-                owner[free] = pixel
-                partner[pixel], free = free, partner[pixel]
-            reached_from[queue[:tail]] = -1
+    pixels = KDTree(drawn.nonzero().numpy())
+    near = pixels.sparse_distance_matrix(predicted, radius, output_type="ndarray")
+    reachable, ranks = np.unique(near["j"], return_inverse=True)
+    costs = sparse.coo_array((ranks + 1.0, (near["i"], ranks)), (pixels.n, len(reachable)))
+    unmatched = (len(reachable) + 1) * sparse.eye_array(pixels.n)
+    _, chosen = csgraph.min_weight_full_bipartite_matching(sparse.hstack([costs, unmatched]))
+    return np.isin(np.arange(predicted.n), reachable[chosen[chosen < len(reachable)]])
 
 
 def _f_score(counts: Tensor) -> Tensor:

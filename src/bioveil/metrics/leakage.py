@@ -1,6 +1,6 @@
-"""How much an attack recovers: image fidelity, matches, and the linkability of templates.
+"""How much an encoding or an attack shows: image fidelity, matches, and linkability.
 
-B victims, K guesses, D embedding length, H and W height and width, R replicates, T trials.
+B victims, K guesses, C maps, D embedding length, H and W height and width, R replicates, T trials.
 """
 
 import torch
@@ -8,10 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bioveil.metrics.bootstrap import Estimate, bootstrap
-from bioveil.metrics.measures import WINDOW, psnr_and_ssim
 
 _LUMA = torch.tensor([0.299, 0.587, 0.114], dtype=torch.float64)
 _LINKAGE_BINS = 10
+WINDOW = 11  # SSIM's
+_ROUNDING_ERROR = 1 / 12  # of 8-bit pixels. No image is known better, and PSNR stays finite.
 
 
 def fidelity(guesses: Tensor, originals: Tensor, contrast: bool = False) -> tuple[Tensor, Tensor]:
@@ -29,6 +30,28 @@ def fidelity(guesses: Tensor, originals: Tensor, contrast: bool = False) -> tupl
     window = min(WINDOW, side - 1 + side % 2)
     psnr, ssim = psnr_and_ssim(guesses[:, None], originals[:, None], window)
     return psnr[:, 0], ssim[:, 0]
+
+
+def stretched(maps: Tensor) -> Tensor:
+    """Each map (..., H, W) scaled to fill 0..255, as it is shown. A constant one becomes 0."""
+    maps = maps.double()
+    maps = maps - maps.amin((-2, -1), keepdim=True)
+    span = maps.amax((-2, -1), keepdim=True)
+    return 255 * maps / span.masked_fill(span == 0, 1)
+
+
+def resemblance(maps: Tensor, luma: Tensor) -> tuple[Tensor, Tensor]:
+    """PSNR in dB and SSIM of stretched maps (B, C, H, W) against `luma` (B, H, W). -> (B, C)."""
+    return psnr_and_ssim(stretched(maps), luma.double()[:, None].expand_as(maps))
+
+
+def psnr_and_ssim(maps: Tensor, luma: Tensor, window: int = WINDOW) -> tuple[Tensor, Tensor]:
+    """Map by map: the libraries' PSNR pools the batch, which gives another number than the mean."""
+    from kornia.metrics import ssim  # slow to import
+
+    error = (maps - luma).square().mean((2, 3)).clamp(min=_ROUNDING_ERROR)
+    similarity = ssim(maps, luma, window, max_val=255.0, padding="valid").mean((2, 3))
+    return 10 * torch.log10(255**2 / error), similarity
 
 
 def share(hits: Tensor) -> Estimate:

@@ -1,12 +1,14 @@
-"""The two protocols for palms, and the rates of several clients, with intervals over palms.
+"""The two protocols for palms, the clients' rates with intervals over palms, and drift.
 
-T trials, R replicates, P probes, G references, D features.
+T trials, R replicates, P probes, G references or groups, N images, D features.
 """
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import combinations
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from scipy import sparse
@@ -78,9 +80,7 @@ class PalmSet(EvaluationSet):
             role is `known` for a class's new image, or `probe` or `reference` for an unseen palm's.
         predicted: Once embedded, the class that each row's model names, or -1.
         branches: How many networks' features lie side by side in an embedding.
-        compare: The models' scores of probes (P, D) against references (G, D).
-        method: The name of what trained the models.
-        caveats: Those of the `flags` that are about the models.
+        model: The `PalmModel`, which compares features and has the method's name and caveats.
     """
 
     identities: Tensor
@@ -95,9 +95,7 @@ class PalmSet(EvaluationSet):
     blocks: dict[tuple[str, str, str], range]
     predicted: Tensor = field(default_factory=torch.Tensor)
     branches: int = 1
-    compare: Callable[[Tensor, Tensor], Tensor] = cosines
-    method: str = ""
-    caveats: tuple[str, ...] = ()
+    model: Any = None
 
     @property
     def members(self) -> list[str]:
@@ -241,3 +239,56 @@ def with_mean(statistics: Sequence[Statistic]) -> list[list[Estimate]]:
     estimates = bootstrap(rates, torch.cat([statistic.palms for statistic in statistics]))
     width = len(estimates) // (len(statistics) + 1)
     return [estimates[start : start + width] for start in range(0, len(estimates), width)]
+
+
+def palm_means(embeddings: Tensor, palms: Tensor, groups: Tensor) -> Tensor:
+    """Each palm's mean embedding in each group 0..G-1, for the palms that all have. (G, P, D)."""
+    _, palms = palms.unique(return_inverse=True)
+    shape = int(groups.max()) + 1, int(palms.max()) + 1
+    sums = torch.zeros(*shape, embeddings.shape[1], dtype=torch.float64)
+    sums.index_put_((groups, palms), embeddings.double(), accumulate=True)
+    counts = torch.zeros(shape).index_put_((groups, palms), torch.tensor(1.0), accumulate=True)
+    return (sums / counts[..., None])[:, (counts > 0).all(0)]
+
+
+def by_branch(features: Tensor, branches: int) -> list[tuple[float, Tensor]]:
+    """Split an ensemble's (N, branches·D) into each branch's weight λ and its unit features.
+
+    Measured as one vector, a branch of little weight would add values near 0 that never drift.
+    """
+    parts = F.normalize(features.double()).chunk(branches, 1)
+    weighted = [(float(part.square().sum(1).mean()), F.normalize(part)) for part in parts]
+    return [(weight, part) for weight, part in weighted if weight > 0]
+
+
+def standardised_values(means: Tensor) -> Tensor:
+    """(G, P·D), in standard deviations of all values, so that networks can be compared."""
+    return ((means - means.mean()) / means.std(correction=0).clamp(min=1e-12)).flatten(1)
+
+
+def histograms(means: Tensor, weights: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For each group of the weighted branches' means (branches, G, P, D): bins, and percentages."""
+    values = torch.stack([standardised_values(branch) for branch in means], 1).numpy()
+    edges = np.linspace(values.min(), np.quantile(values, 0.999) + 1e-6, 50)
+    percents = np.broadcast_to(100 * weights[:, None] / values.shape[2], values.shape[1:])
+    return [(edges[:-1], np.histogram(group, edges, weights=percents)[0]) for group in values]
+
+
+def wasserstein(means: Tensor) -> float:
+    """The earth mover's distance between two groups' histograms, as a mean over pairs of groups."""
+    ordered = standardised_values(means).sort(1).values
+    return float(torch.stack([(a - b).abs().mean() for a, b in combinations(ordered, 2)]).mean())
+
+
+def palm_shift(means: Tensor) -> float:
+    """A palm's cosine distance to itself in another group, over its distance to the other palms.
+
+    Histograms ignore which value belongs to which palm and feature; this does not. It is 0 without
+    drift, and 1 where a change of group makes a palm a stranger.
+    """
+    same = torch.eye(means.shape[1], dtype=torch.bool)
+    ratios = []
+    for first, second in combinations(F.normalize(means, dim=2), 2):
+        distances = (1 - first @ second.T).clamp(min=1e-12)
+        ratios.append(distances[same].mean() / distances[~same].mean())
+    return float(torch.stack(ratios).mean())

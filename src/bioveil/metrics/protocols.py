@@ -128,10 +128,8 @@ def draw_pairs(identities: Tensor) -> Pairs:
     # Image i is mated with the images i + 1 to end - 1, and non-mated with those from end on.
     kinds = (position + 1, end - position - 1), (end, len(order) - end)
     count = min(PAIRS_OF_A_KIND, *(int(partners.sum()) for _, partners in kinds))
-    if count < FOLDS:
-        raise BioveilError(
-            f"it gives {count} mated or non-mated pairs, and {FOLDS} folds need {FOLDS} of each"
-        )
+    if count < 2:
+        raise BioveilError(f"it gives {count} mated or non-mated pairs, and needs two of each")
     generator = np.random.default_rng(0)
     drawn = []
     for start, partners in kinds:

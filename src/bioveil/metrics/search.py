@@ -1,6 +1,6 @@
-"""1:N search, reduced block by block to three numbers for each query, and the rates of those.
+"""1:N search, reduced block by block to three numbers for each query, and measures of it.
 
-Q queries, N gallery rows.
+Q queries, N gallery rows, L template length, P points.
 """
 
 from collections.abc import Callable, Sequence
@@ -97,6 +97,64 @@ def identification_rates(
 
     names = [*(f"rank{k}" for k in ranks), *(f"fnir@fpir={rate:g}" for rate in fpirs)]
     return dict(zip(names, bootstrap(statistics, identities.cpu().expand(2, -1).T), strict=True))
+
+
+class Agreement:
+    """Holds secure answers about `gallery` (N, L) against plain cosines in float64."""
+
+    def __init__(self, gallery: Tensor) -> None:
+        self._gallery = gallery.cpu().double()
+        self._norms: Tensor = self._gallery.norm(dim=1)
+        self._agreeing = self._queries = 0
+        self.largest_error: float | None = None  # decisions have no score
+
+    @property
+    def percent(self) -> float:
+        """The share of queries with the same best row, or the same decision."""
+        return 100 * self._agreeing / self._queries
+
+    def add_scores(self, queries: Tensor, scores: Tensor) -> None:
+        plain = self._cosines(queries)
+        self.largest_error = max(self.largest_error or 0, float((scores - plain).abs().max()))
+        self._count(scores.argmax(1) == plain.argmax(1))
+
+    def add_decisions(self, queries: Tensor, rows: Tensor, threshold: float) -> None:
+        """`rows` (Q,) has -1 where no row was accepted."""
+        cosine, best = self._cosines(queries).max(1)
+        self._count(rows == torch.where(cosine >= threshold, best, -1))
+
+    def _cosines(self, queries: Tensor) -> Tensor:
+        return unit_length(queries.cpu().double()) @ self._gallery.T / self._norms
+
+    def _count(self, agrees: Tensor) -> None:
+        self._agreeing += int(agrees.sum())
+        self._queries += len(agrees)
+
+
+def separation(points: Tensor, identities: Tensor) -> dict[str, float]:
+    """The mean silhouette by cosine distance, from -1 to 1, and the two distances behind it.
+
+    `own distance` is a point's mean to the rest of its identity, and `other distance` its mean to
+    the nearest other identity. An identity of one point has no silhouette, but can be the nearest.
+    """
+    points = unit_length(points.double())
+    _, labels, sizes = identities.unique(return_inverse=True, return_counts=True)
+    # The mean cosine with a group is the dot product with its mean, so no (P, P) is needed.
+    centres = points.new_zeros(len(sizes), points.shape[1]).index_add_(0, labels, points)
+    centres /= sizes[:, None]
+    inner, outer = [], []
+    for part in (sizes[labels] > 1).nonzero()[:, 0].split(_block_size(len(sizes))):
+        distances, label = (1 - points[part] @ centres.T).clamp_(min=0), labels[part, None]
+        inner.append(distances.gather(1, label) * sizes[label] / (sizes[label] - 1))
+        outer.append(distances.scatter_(1, label, torch.inf).amin(1, keepdim=True))
+    within, between = torch.cat(inner), torch.cat(outer)
+    # The floor keeps rounding errors of a collapsed model from passing for separation.
+    silhouettes = (between - within) / torch.maximum(within, between).clamp(min=1e-9)
+    return {
+        "silhouette": float(silhouettes.mean()),
+        "own distance": float(within.mean()),
+        "other distance": float(between.mean()),
+    }
 
 
 def _block_size(rows: int) -> int:

@@ -15,22 +15,21 @@ from bioveil.results.records import EMBEDDINGS_FORMAT, Outputs, read_metrics
 
 
 def write_embeddings(
-    outputs: Outputs, dataset: EvaluationSet, embeddings: Tensor, step: int, weights: str
+    outputs: Outputs, dataset: EvaluationSet, rows: Tensor, step: int, weights: str, **more: Any
 ) -> None:
+    """`rows` has each image's embedding, and `more` any further arrays."""
     arrays: dict[str, Any] = {
         "format": EMBEDDINGS_FORMAT,
         "step": step,
         "weights": weights,
         "fingerprint": dataset.fingerprint,
         "content": dataset.content,
-        "embeddings": embeddings.cpu().numpy(),
+        "embeddings": rows.cpu().numpy(),
         "files": np.array(dataset.files, dtype=str),
         "flags": np.array(dataset.flags, dtype=str),
     }
-    if dataset.identities is not None:
-        arrays["identities"] = dataset.identities.numpy()
-    if dataset.norms is not None:
-        arrays["norms"] = dataset.norms.numpy()
+    more |= {"identities": dataset.identities, "norms": dataset.norms}
+    arrays |= {name: array for name, array in more.items() if array is not None}
     files.write_arrays(outputs.path(f"embeddings/{dataset.name}.npz"), arrays)
 
 
