@@ -164,7 +164,7 @@ def test_chromium_shows_each_kind_of_page_wide_and_narrow(require, commands):
     assert leaks["value"].notna().sum() == 4
     pages = {
         "hfcf-dlbp-concat-*": (4, "synthetic, with a stolen key", "Test on synthetic"),
-        "fedper-*": (3, "EER", "Validation"),
+        "fedper-*": (2, "EER", "Validation"),
         "fedper-*/audits/*": (0, "other photo", "Audit of the updates"),
         "hfcf-table2-demo": (1, name, "Plots"),
         "sweep-*": (1, "validation, with the owner's key, rank 1 (synthetic)", "Results"),

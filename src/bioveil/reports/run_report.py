@@ -147,6 +147,8 @@ def method(config: dict[str, Any]) -> str:
     options = config["model"].get("init_args") or {}
     if "source" in options:
         return str(options.get("name") or _class_name(options["source"]))
+    if "edge_backbone" in options and "algorithm" not in options:  # a palm model on its own
+        return _class_name(config["model"])
     if "algorithm" not in options:
         return _class_name(options.get("protection") or options.get("encoder") or config["model"])
     algorithm = options["algorithm"] or {"class_path": "AdaptPFL"}
