@@ -3,12 +3,10 @@
 A point is the complex number x + iy, with pixel centres at integers.
 """
 
-import importlib.util
 import math
-import warnings
 from collections.abc import Sequence
 from functools import cache
-from pathlib import Path
+from importlib.metadata import distribution
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,7 +59,7 @@ class FaceAligner:
 
     Args:
         size: Side of the crops.
-        device: Where MTCNN runs. Default: a GPU if there is one.
+        device: Where MTCNN runs.
 
     Attributes:
         first_pixel: What MTCNN's coordinates count from. Release 0.1.0 took it for 0.
@@ -69,7 +67,7 @@ class FaceAligner:
 
     first_pixel = 1
 
-    def __init__(self, size: int = FACE_SIDE, device: str | None = None) -> None:
+    def __init__(self, size: int = FACE_SIDE, device: str = "cpu") -> None:
         self.size, self._device = check_size(size), device
 
     def __call__(self, photos: Sequence[Image.Image]) -> list[Image.Image | str]:
@@ -144,7 +142,7 @@ def are_whole_photos(images: Sequence[Image.Image]) -> bool:
 
     It draws no random numbers. Images in which no face is found count as crops.
     """
-    aligner, whole = FaceAligner(device="cpu"), 0
+    aligner, whole = FaceAligner(), 0
     for image in images:
         if not _is_crop(image):
             face = aligner.find(image)
@@ -183,12 +181,9 @@ def _centre(image: Image.Image) -> complex:
 
 
 @cache
-def _mtcnn(device: str | None) -> Any:
+def _mtcnn(device: str) -> Any:
     from facenet_pytorch import MTCNN
 
-    if device is None:
-        with warnings.catch_warnings(action="ignore"):  # of an old driver, which `doctor` explains
-            device = "cuda" if torch.cuda.is_available() else "cpu"
     with torch.random.fork_rng(devices=[]):  # its layers are drawn before their weights are loaded
         return MTCNN(min_face_size=_SMALLEST_FACE, device=device).eval()
 
@@ -196,12 +191,8 @@ def _mtcnn(device: str | None) -> Any:
 @cache
 def _last_stage() -> dict[str, Tensor]:
     """The weights of MTCNN's O-Net, without the seconds that importing its package takes."""
-    package = importlib.util.find_spec("facenet_pytorch")
-    assert package is not None
-    weights: dict[str, Tensor] = torch.load(
-        Path(str(package.origin)).with_name("data") / "onet.pt", weights_only=True
-    )
-    return weights
+    path = distribution("facenet-pytorch").locate_file("facenet_pytorch/data/onet.pt")
+    return dict(torch.load(str(path), weights_only=True))
 
 
 def _glance(squares: Sequence[Image.Image]) -> list[Face]:

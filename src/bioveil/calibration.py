@@ -49,21 +49,17 @@ class Tail(NamedTuple):
 
 
 def search_threshold(
-    templates: Tensor,
-    reference: Tail | None = None,
-    *,
-    claimed: bool = False,
-    compare: Compare = cosine,
+    templates: Tensor, others: Tail | None = None, claimed: bool = False, compare: Compare = cosine
 ) -> float:
     """The score above which a search of `templates` (N, D) names at most about 1% of strangers.
 
-    The rows are searched for among each other. `reference` is from other people, and counts where
-    it rests on more pairs than the gallery has. A `claimed` name is one comparison and no search.
+    The rows are searched for among each other. The `others` are not enrolled, and count where
+    they rest on more pairs than the gallery has. A `claimed` name is one comparison and no search.
     """
     gallery_tail = tail_of(templates, torch.arange(len(templates)), compare)
     tails = [gallery_tail] if gallery_tail else []
-    if reference and (gallery_tail is None or reference.pairs > gallery_tail.pairs):
-        tails.append(reference)
+    if others and (gallery_tail is None or others.pairs > gallery_tail.pairs):
+        tails.append(others)
     if not tails:
         raise BioveilError(
             f"A gallery sets its own threshold from {LEAST_PEOPLE} people up, and this one holds "

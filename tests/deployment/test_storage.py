@@ -133,6 +133,7 @@ def test_a_record_is_aes_gcm_under_its_own_key_as_the_manual_says():
         "UPDATE people SET record = (SELECT record FROM people WHERE rowid = 2) WHERE rowid = 1",
         "UPDATE people SET record = substr(record, 1, 40) WHERE rowid = 1",
         "UPDATE settings SET json = replace(json, 'false', 'true')",
+        "UPDATE settings SET json = json_set(json, '$.reference[2]', -1)",
     ],
 )
 def test_an_altered_gallery_is_refused_and_a_backup_mends_it(change):

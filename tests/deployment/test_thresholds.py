@@ -81,6 +81,20 @@ def test_a_gallery_of_one_needs_other_people_once():
     assert Gallery("a.db").read().threshold() == owner.threshold
 
 
+def test_the_calibration_outlasts_the_person_who_was_enrolled_with_it():
+    for person in range(30):
+        Path(f"others/p{person}").mkdir(parents=True)
+        noise(person).save(f"others/p{person}/1.png")
+    model = Embedder(Pixels())
+    gallery = Gallery("a.db", model)
+    gallery.enroll({"Ash": [noise(100)]})
+    Gallery("a.db", model, calibrate="others").enroll({"Elm": [noise(101)]})
+    before = gallery.read().threshold()
+    gallery.revoke(["Elm"])
+    (match,) = gallery.identify([noise(100)])
+    assert (match.name, match.threshold) == ("Ash", before)
+
+
 def test_a_models_own_comparison_is_used():
     model, palms = Embedder(CompCode()), [draw_palm(palm, 1, 0) for palm in range(12)]
     gallery = Gallery("a.db", model)

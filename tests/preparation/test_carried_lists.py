@@ -13,7 +13,7 @@ from bioveil.datamodules.formats.pair_lists import listed_pairs
 from bioveil.datamodules.layouts import index_faces
 from bioveil.deployment.embedder import by_person
 from bioveil.errors import BioveilError
-from bioveil.preparation.folders import prepare
+from bioveil.preparation.crops import prepare
 
 
 class Whole:
@@ -51,9 +51,10 @@ def test_lists_are_rewritten_for_the_crops(capsys):
     Path("photos/list.txt").write_text("staff/a b/1.jpg 7\nstaff/c/1.jpg 8\n")
     Path("photos/pairs.txt").write_text("staff/c/1.jpg staff/c/cut.jpg 1\n")
     with pytest.warns(UserWarning, match="1 files in photos are left out"):
-        (note,) = prepare(Whole(), Path("photos"), Path("crops")).notes
-    assert "list.csv leaves out 1 photos" in note
-    assert "Read photos: 4 photos, 2 folders, 3 lists." in capsys.readouterr().err
+        prepare(Whole(), Path("photos"), Path("crops"))
+    printed = capsys.readouterr()
+    assert "list.csv leaves out 1 photos" in printed.out
+    assert "Read photos: 4 photos, 2 folders, 3 lists." in printed.err
     faces = index_faces(Path("crops/staff/list.csv"))
     assert (faces.names, faces.files()) == (["Ash", "Elm"], ["a b/1.png", "a b/2.png", "c/1.png"])
     assert index_faces(Path("crops/list.txt")).files() == ["staff/a b/1.png", "staff/c/1.png"]

@@ -13,7 +13,7 @@ from bioveil.alignment import FACE_POINTS, are_whole_photos
 from bioveil.cli import main
 from bioveil.datamodules.layouts import index_faces
 from bioveil.drawing import draw_face
-from bioveil.preparation import FaceAligner, records
+from bioveil.preparation import FaceAligner
 
 
 def test_a_face_and_its_mirror_have_mirrored_landmarks(benchmarks):
@@ -48,7 +48,7 @@ def test_a_folder_that_the_release_began_is_finished_alike(photos):
 def test_records_hold_the_trees_crops_and_names_however_the_work_is_shared(
     photos, monkeypatch, refused
 ):
-    monkeypatch.setattr(records, "_BLOCK", 1)
+    monkeypatch.setattr("bioveil.preparation.crops._BLOCK", 1)
     command = ["prepare", "faces", "photos", "packed", "--records"]
     assert main([*command, "--parts=2", "--part=0"]) == 0
     assert not Path("packed/train.rec").exists()

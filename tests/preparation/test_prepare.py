@@ -76,6 +76,19 @@ def test_a_deleted_photos_crop_goes_and_all_is_private(capsys):
     assert list_folder(Path("rois")) == (["my-plot.png"], ["Ash"])
 
 
+def test_crops_of_another_set_within_the_folder_stay():
+    for source in "hands", "more":
+        Path(source).mkdir()
+        draw_hand().save(f"{source}/1.jpg")
+    for places in "hands rois", "more rois/more", "more apart":
+        assert main(["prepare", "palms", *places.split()]) == 0
+    Path("apart/prepared.json").unlink()
+    Path("rois/linked").symlink_to("../apart")
+    assert main(["prepare", "palms", "hands", "rois"]) == 0
+    assert Path("rois/more/1.png").exists()
+    assert Path("apart/1.png").exists()
+
+
 def test_only_whole_hands_are_cut_unasked():
     cutter, hand = PalmCutter(), draw_hand().resize((224, 224))
     assert cutter.unless_cropped(hand) == cutter([hand])[0] != hand

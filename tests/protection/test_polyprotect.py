@@ -9,8 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bioveil.errors import BioveilError
-from bioveil.protection import PolyProtect, TemplateProtection, polyprotect
-from bioveil.protection.base import ProtectedGallery, strangers
+from bioveil.protection import (
+    PolyProtect,
+    ProtectedGallery,
+    TemplateProtection,
+    polyprotect,
+    strangers,
+)
 
 
 @st.composite

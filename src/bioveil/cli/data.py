@@ -14,9 +14,7 @@ def add_commands(commands: Any) -> None:
     prepare.add_argument("kind", type=str.lower, choices=("faces", "palms"))
     prepare.add_argument("source", type=Path, metavar="SRC", help="a tree of photos")
     prepare.add_argument("target", type=Path, metavar="DST", help="gets the same tree of crops")
-    prepare.add_argument(
-        "--size", type=int, help="of a crop's side (default: 112, or 128 for palms)"
-    )
+    prepare.add_argument("--size", type=int, help="a crop's side (default: 112, or 128 for palms)")
     prepare.add_argument("--records", action="store_true", help="write one train.rec of faces")
     shared = "processes that share the work of --records (default with --slurm: 16)"
     prepare.add_argument("--parts", type=int, metavar="N", help=shared)
@@ -45,44 +43,28 @@ def _prepare(options: argparse.Namespace) -> None:
         raise BioveilError(f"--part is from 0 to {parts - 1}, below --parts.")
     launch, places = cluster.launch_of(options, ()), (options.source, options.target)
 
-    from bioveil.datamodules.formats.images import CONTACT_SHEET
-    from bioveil.preparation import FaceAligner, PalmCutter, folders, records
+    from bioveil.preparation import FaceAligner, PalmCutter, crops
     from bioveil.results.environment import accelerator
     from bioveil.runs import slurm
 
-    accelerator()  # refuses a job that was given a GPU and cannot use it
-    kind = FaceAligner if options.kind == "faces" else PalmCutter
-    acquire = kind() if options.size is None else kind(options.size)
+    device = accelerator()  # refuses a job that was given a GPU and cannot use it
+    size = {} if options.size is None else {"size": options.size}
+    acquire = FaceAligner(device=device, **size) if options.kind == "faces" else PalmCutter(**size)
     if launch.cluster:
-        parts = min(parts, len(records.plan(*places)))
+        parts = min(parts, len(crops.plan(*places)))
         whole = ["prepare", "faces", *(str(path.absolute()) for path in places), "--records"]
         whole.append(f"--size={acquire.size}")
         commands = [[*whole, f"--parts={parts}", f"--part={part}"] for part in range(parts)]
         jobs = slurm.shared_out("bioveil-prepare", commands, whole, launch.cluster)
         if not launch.dry_run:
-            folders.claim(options.target, acquire, options.source, records=True)
+            crops.claim(options.target, acquire, options.source, records=True)
         print((slurm.listing if launch.dry_run else slurm.submit)(jobs, options.target / "slurm"))
-        return
-    if is_part:
-        print(f"Wrote {len(records.prepare(acquire, *places, options.part, parts))} blocks.")
-        return
-    if options.records:
-        photos, failed, kept, notes = records.join(
-            records.prepare(acquire, *places), options.target
-        )
+    elif is_part:
+        print(f"Wrote {len(crops.write_blocks(acquire, *places, options.part, parts))} blocks.")
+    elif options.records:
+        crops.join(crops.write_blocks(acquire, *places), options.target)
     else:
-        photos, failed, kept, notes = folders.prepare(acquire, *places)
-    print(
-        f"Acquired {photos - len(failed)} of {photos} photos"
-        + ("." if options.records else f", {kept} of them earlier.")
-    )
-    for note in notes:
-        print(note)
-    for file, reason in list(failed.items())[:10]:
-        print(f"Not acquired: {file}: {reason}")
-    print(f"See {CONTACT_SHEET} and failed.csv in {options.target}.")
-    if len(failed) == photos:
-        raise BioveilError(f"No photo in {options.source} was acquired.")
+        crops.prepare(acquire, *places)
 
 
 def _check(options: argparse.Namespace) -> None:

@@ -17,10 +17,7 @@ def add_commands(commands: Any) -> None:
     enroll.add_argument("--name", help="of the one person shown (default: each photo's folder)")
     enroll.add_argument("--replace", action="store_true", help="reissue someone who is enrolled")
     enroll.add_argument(
-        "--key-per-person",
-        action="store_const",
-        const=True,
-        help="of the --protection, in place of one for all",
+        "--key-per-person", action="store_true", help="of the --protection, in place of one for all"
     )
     enroll.add_argument(
         "--protection",
@@ -30,13 +27,9 @@ def add_commands(commands: Any) -> None:
     )
     enroll.add_argument("--overlap", type=int, help="PolyProtect's, in a new gallery (default: 4)")
 
-    identify = _with_photos(
-        commands, "identify", "say who is in each photo, or that no one is", _match
-    )
+    identify = _with_photos(commands, "identify", "say who is in each photo, if anyone", _match)
     identify.add_argument("--secure", action="store_true", help="match through CrypTen")
-    verify = _with_photos(
-        commands, "verify", "say whether each photo shows the claimed person", _match
-    )
+    verify = _with_photos(commands, "verify", "say whether each photo shows one person", _match)
     verify.add_argument("--name", required=True, help="the claimed person")
     for parser in identify, verify:
         parser.add_argument(
@@ -50,27 +43,21 @@ def add_commands(commands: Any) -> None:
         remote.add_argument("--server", metavar="HOST:PORT")
         party.add_links(remote, "dealer")
 
-    revoke = commands.add_parser("revoke", help="erase people's templates and keys")
-    revoke.set_defaults(action=_revoke)
+    revoke = _with_gallery(commands, "revoke", "erase people's templates and keys", _revoke)
     revoke.add_argument("names", nargs="*", metavar="NAME")
     revoke.add_argument("--all", action="store_true", help="everyone")
-    revoke.add_argument(
-        "--keyless", action="store_true", help="the people whom an older key file does not know"
-    )
+    revoke.add_argument("--keyless", action="store_true", help="those whom older keys do not know")
     revoke.add_argument(
         "--erase-keys",
         action="store_true",
         help="also the revoked keys that copies of this gallery need, which makes those useless",
     )
-    _add_files(revoke)
 
-    backup = commands.add_parser("backup", help="write a gallery and its keys to one new file")
-    restore = commands.add_parser("restore", help="bring back a backup's gallery and keys")
+    backup = _with_gallery(commands, "backup", "write a gallery and its keys to one file", _backup)
+    restore = _with_gallery(commands, "restore", "bring back a backup's gallery and keys", _restore)
     restore.add_argument("--replace", action="store_true", help="in place of who is enrolled now")
-    for parser, action in (backup, _backup), (restore, _restore):
-        parser.set_defaults(action=action)
+    for parser in backup, restore:
         parser.add_argument("file", type=Path, metavar="BACKUP")
-        _add_files(parser)
 
     export = commands.add_parser("export", help="write a palm model, or a face model's two halves")
     export.set_defaults(action=_export)
@@ -79,41 +66,40 @@ def add_commands(commands: Any) -> None:
     export.add_argument("--client", help="whose model of a federation to use")
 
 
-def _with_photos(commands: Any, name: str, purpose: str, run: object) -> argparse.ArgumentParser:
+def _with_gallery(commands: Any, name: str, purpose: str, run: object) -> argparse.ArgumentParser:
     parser: argparse.ArgumentParser = commands.add_parser(name, help=purpose, description=purpose)
-    parser.set_defaults(action=run, name=None)
+    parser.set_defaults(action=run, name=None, model=None, calibrate=None)
+    parser.add_argument("--gallery", type=Path, required=run is not _match, metavar="FILE")
+    parser.add_argument("--keys", type=Path, metavar="FILE", help="default: in ~/.local/share")
+    return parser
+
+
+def _with_photos(commands: Any, name: str, purpose: str, run: object) -> argparse.ArgumentParser:
+    parser = _with_gallery(commands, name, purpose, run)
     parser.add_argument("model", help="a face or palm checkpoint, its run, or an ONNX file")
     parser.add_argument("photos", type=Path, nargs="+", help="images, folders, or path,label lists")
-    _add_files(parser, required=name == "enroll")
     parser.add_argument("--client", help="whose model of a federation to use")
     parser.add_argument(
         "--align",
         action=argparse.BooleanOptionalAction,
-        help="find the face or the palm's ROI in every photo, or in none (default: in those that "
-        "are not crops)",
+        help="find the face or the palm in every photo, or in none (default: in all but crops)",
     )
     parser.add_argument(
-        "--calibrate",
-        type=Path,
-        metavar="DIR",
-        help="labelled photos of other people, in place of the run's validation data",
+        "--calibrate", metavar="DIR", help="photos of other people, in place of validation data"
     )
     parser.add_argument("--label-column", metavar="NAME", help="a list's column that names people")
     return parser
 
 
-def _add_files(parser: argparse.ArgumentParser, required: bool = True) -> None:
-    parser.add_argument("--gallery", type=Path, required=required, metavar="FILE")
-    parser.add_argument(
-        "--keys", type=Path, metavar="FILE", help="default: in ~/.local/share on Linux"
-    )
-
-
 def _opened(options: argparse.Namespace) -> "Gallery":
     from bioveil.deployment import Embedder, Gallery
 
-    model = Embedder(options.model, options.client, options.align)
+    model = Embedder(options.model, options.client, options.align) if options.model else None
     return Gallery(options.gallery, model, options.keys, options.calibrate)
+
+
+def _describe(gallery: "Gallery") -> None:
+    print(f"{gallery.path} holds {len(gallery.names())}, and its keys are in {gallery.key_file()}.")
 
 
 def _enroll(options: argparse.Namespace) -> None:
@@ -128,15 +114,11 @@ def _enroll(options: argparse.Namespace) -> None:
         protection = PolyProtect(overlap=options.overlap)
     people = by_person(options.photos, options.name, options.label_column)
     gallery = _opened(options)
-    gallery.enroll(
-        people,
-        replace=options.replace,
-        key_per_person=options.key_per_person,
-        protection=protection,
-    )
+    many_keys = options.key_per_person or None  # without the flag, as the gallery has it
+    gallery.enroll(people, replace=options.replace, key_per_person=many_keys, protection=protection)
     who = next(iter(people)) if len(people) == 1 else f"{len(people)} people"
     print(f"Enrolled {who}. Photos: {sum(map(len, people.values()))}.")
-    print(f"{gallery.path} holds {len(gallery.names())}, and its keys are in {gallery.key_file()}.")
+    _describe(gallery)
 
 
 def _match(options: argparse.Namespace) -> None:
@@ -161,11 +143,9 @@ def _match(options: argparse.Namespace) -> None:
     if options.csv:
         rows = [(str(photo), *match) for photo, match in answers]
         files.write_rows(options.csv, ["photo", *matches[0]._fields], rows)
-    failed = [(photo, match.problem) for photo, match in answers if match.problem]
-    if failed:
-        raise BioveilError(
-            f"Not acquired: {len(failed)} of {len(photos)}, such as {failed[0][0]}: {failed[0][1]}"
-        )
+    problems = [match.problem for match in matches if match.problem]
+    if problems:
+        raise BioveilError(f"Not acquired: {len(problems)} of {len(photos)}. {problems[0]}")
 
 
 def _ask_gallery(options: argparse.Namespace, photos: list[Path]) -> tuple[list["Match"], str]:
@@ -191,29 +171,21 @@ def _ask_server(options: argparse.Namespace, photos: list[Path]) -> tuple[list["
     for flag in "fmr", "calibrate", "keys":
         if getattr(options, flag) is not None:
             raise BioveilError(f"The server has the threshold and the key. Leave out --{flag}.")
-    matches = identify_sealed(
-        Embedder(options.model, options.client, options.align),
-        photos,
-        options.server,
-        options.dealer,
-        name=options.name,
-        certificate=options.certificate,
-        timeout=options.timeout,
-    )
+    model = Embedder(options.model, options.client, options.align)
+    given = {option: getattr(options, option) for option in ("name", "certificate", "timeout")}
+    matches = identify_sealed(model, photos, options.server, options.dealer, **given)
     return matches, "The server sets the threshold, and reveals no score"
 
 
 def _revoke(options: argparse.Namespace) -> None:
-    from bioveil.deployment import Gallery
-
     tidying = options.erase_keys or options.keyless
     if (options.names and options.all) or not (options.names or options.all or tidying):
         raise BioveilError("Name the people to revoke, or give --all.")
-    gallery = Gallery(options.gallery, keys=options.keys)
+    gallery = _opened(options)
     names = gallery.names() if options.all else options.names
     erased = gallery.revoke(names, erase_keys=options.erase_keys, keyless=options.keyless)
     if options.keyless:
-        print(f"{gallery.path} holds {len(gallery.names())}, who all have their keys.")
+        _describe(gallery)
     if options.erase_keys:
         print(f"Every key that {gallery.path} has revoked is erased.")
     if names and erased:
@@ -227,18 +199,14 @@ def _revoke(options: argparse.Namespace) -> None:
 
 
 def _backup(options: argparse.Namespace) -> None:
-    from bioveil.deployment import Gallery
-
-    Gallery(options.gallery, keys=options.keys).backup(options.file)
+    _opened(options).backup(options.file)
     print(f"{options.file} holds the templates and their keys. Guard it as you would the photos.")
 
 
 def _restore(options: argparse.Namespace) -> None:
-    from bioveil.deployment import Gallery
-
-    gallery = Gallery(options.gallery, keys=options.keys)
+    gallery = _opened(options)
     gallery.restore(options.file, replace=options.replace)
-    print(f"{gallery.path} holds {len(gallery.names())}, and its keys are in {gallery.key_file()}.")
+    _describe(gallery)
 
 
 def _export(options: argparse.Namespace) -> None:

@@ -1,5 +1,6 @@
 """Using a trained model: embeddings, an encrypted gallery, and the deployment split."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from bioveil.deployment.embedder import Embedder
@@ -16,7 +17,4 @@ def __getattr__(name: str) -> Any:
     """Exporting needs Lightning, for which a gallery's commands should not wait."""
     if name not in ("ClientHalf", "export"):
         raise AttributeError(name)
-    from bioveil.deployment.exporting import ClientHalf, export
-
-    globals().update(ClientHalf=ClientHalf, export=export)
-    return globals()[name]
+    return getattr(import_module(f"{__name__}.exporting"), name)

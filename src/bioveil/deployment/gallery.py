@@ -1,37 +1,26 @@
 """Enrolment, identification and verification in an encrypted gallery."""
 
-from __future__ import annotations
-
 import json
 import sqlite3
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import platformdirs
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bioveil import files
-from bioveil.components import describe
-from bioveil.deployment.embedder import Embedder, Photo
-from bioveil.deployment.search import Calibration, Rows, match, reads_as_answer, scheme_of
+from bioveil._progress import progress
+from bioveil.calibration import Tail
+from bioveil.components import describe, instantiate
+from bioveil.deployment.embedder import Embedder, Photos
 from bioveil.deployment.search import Match as Match
-from bioveil.deployment.vault import (
-    BACKUP,
-    GALLERY,
-    Person,
-    Settings,
-    Vault,
-    key_ids,
-    read_people,
-    stored_keys,
-    with_key,
-    write_people,
-)
+from bioveil.deployment.search import Matcher, Rows, reads_as_answer
+from bioveil.deployment.vault import GALLERY, Person, Settings, Vault, read_backup, stored_keys
 from bioveil.errors import BioveilError
 from bioveil.names import folded
 
@@ -57,13 +46,11 @@ class Gallery:
         keys: str | Path | None = None,
         calibrate: str | Path | None = None,
     ) -> None:
-        self.path, self._embedder = Path(path).expanduser(), model
-        self._calibration = Calibration(model, calibrate) if model else None
+        self.path = Path(path).expanduser()
+        self._matcher = Matcher(model, calibrate) if model else None
         self._keys = Path(keys).expanduser() if keys else None
         if self._keys and self._keys.resolve() == self.path.resolve():
-            raise BioveilError(
-                "The keys are kept apart from the gallery. Give --keys another file."
-            )
+            raise BioveilError("Keys are kept apart from the gallery. Give --keys another file.")
 
     def names(self) -> list[str]:
         """Of everyone who is enrolled. They cannot be read without the key file."""
@@ -76,42 +63,31 @@ class Gallery:
 
     def enroll(
         self,
-        people: Mapping[str, Sequence[Photo]],
+        people: Mapping[str, Photos],
         *,
         replace: bool = False,
         key_per_person: bool | None = None,
-        protection: TemplateProtection | None = None,
+        protection: "TemplateProtection | None" = None,
     ) -> None:
         """All of them or none. A person's template is that of their photos' mean embedding.
 
         `protection` is a research scheme to apply before the encryption, under one key for all or
         a `key_per_person`. Both are fixed while the gallery has people in it.
         """
-        names = _checked_names(people)
-        model, calibration = self._tools()
+        names, matcher = _checked_names(people), self._needed_matcher()
         if self.path.is_file() and self.path.stat().st_size:
             self.key_file()  # a wrong model shows before the photos are read
-        counts = [len(photos) for photos in people.values()]
-        embedded = model([photo for photos in people.values() for photo in photos])
-        means = F.normalize(torch.stack([photos.mean(0) for photos in embedded.split(counts)]))
-        _ = calibration.people  # here, so that no other writer waits for it
+        means = [matcher.model(photos).mean(0) for photos in progress(people.values(), "enrolling")]
+        _ = matcher.others  # here, so that no other writer waits for it
         with self._opened(write=True, create=True) as vault:
-            scheme = self._scheme(vault, protection, key_per_person)
+            _settle(vault, describe(protection) if protection else None, key_per_person)
             new = set(map(folded, names))
             known = [person.name for person in vault.people if folded(person.name) in new]
             if known and not replace:
                 raise BioveilError(f"{known[0]} is enrolled already. Add --replace to reissue.")
-            templates, scheme_keys = _protected(vault, scheme, means)
-            reference = vault.people[-1].reference if vault.people else None
-            if scheme is None or not vault.settings["key_per_person"]:
-                key = torch.tensor(vault.keys[str(scheme_keys[0])]) if scheme else None
-                # What --calibrate gave at an earlier enrolment outranks the validation data.
-                if calibration.folder or reference is None:
-                    reference = calibration.tail(scheme, key)
-            added = [
-                Person(name, template.numpy().astype("<f4").tobytes(), scheme_key, reference)
-                for name, template, scheme_key in zip(names, templates, scheme_keys, strict=True)
-            ]
+            added = _new_people(vault, names, F.normalize(torch.stack(means)))
+            if not vault.settings["key_per_person"]:
+                vault.settings["reference"] = matcher.reference(_rows(vault, added))
             vault.save([p for p in vault.people if folded(p.name) not in new] + added)
 
     def revoke(
@@ -122,158 +98,153 @@ class Gallery:
         `erase_keys` erases such keys too, now and from earlier revocations. `keyless` also drops
         the people whom the key file does not know, as when an older key file was put back.
         """
-        with self._opened(write=True, forget_keyless=keyless) as vault:
-            enrolled = {folded(person.name) for person in vault.people}
-            for name in names:
-                if folded(name) not in enrolled:
-                    raise BioveilError(f"No {name} is enrolled in {self.path}.")
-            revoked = set(map(folded, names))
-            staying = [person for person in vault.people if folded(person.name) not in revoked]
+        with self._opened(write=True, keyless=keyless) as vault:
+            revoked = self._places([person.name for person in vault.people], names)
+            staying = [person for place, person in enumerate(vault.people) if place not in revoked]
             return vault.save(staying, erase_keys)
 
     def backup(self, path: str | Path) -> None:
         """Write the gallery and its keys, as of one moment, to one new file."""
-        path = Path(path).expanduser()
-        if path.exists():
-            raise BioveilError(f"{path} exists already. Give the backup a new name.")
-        with self._opened() as vault:
-            people = [with_key(person, vault.keys) for person in self._everyone(vault)]
-        with (
-            files.replacing(path, secret=True) as temporary,
-            BACKUP.opened(temporary, write=True, create=True) as saved,
-        ):
-            write_people(saved, people, vault.settings, vault.keys)
-            rows = [(key, json.dumps(vault.keys[key])) for key in key_ids(people)]
-            saved.executemany("INSERT INTO keys VALUES (?, ?)", rows)
+        self._enrolled().write_backup(Path(path).expanduser())
 
     def restore(self, path: str | Path, *, replace: bool = False) -> None:
         """Bring back a backup's people and keys. `replace` revokes those who are here now."""
-        path = Path(path).expanduser()
-        with BACKUP.opened(path) as saved:
-            settings = self._settings(saved)
-            keys = {key: json.loads(text) for key, text in saved.execute("SELECT * FROM keys")}
-            people = read_people(saved, path, settings, keys)
+        settings, keys, people = read_backup(Path(path).expanduser())
         with GALLERY.opened(self.path, write=True, create=True) as db:
             present = len(stored_keys(db))
-            if present and self._settings(db)["id"] != settings["id"]:
+            current = self._settings(db) if present else settings
+            if current["id"] != settings["id"]:
                 raise BioveilError(f"{path} is of another gallery. Give --gallery a new name.")
             if present and not replace:
                 raise BioveilError(
                     f"{self.path} holds {present}. Give --gallery a new name, or add "
                     "--replace to lose whoever was enrolled after the backup."
                 )
-            current = self._settings(db) if present else settings
-            vault = Vault(db, self.path, self._key_file(settings), current, True, restoring=True)
+            vault = Vault(db, self.path, self._key_file(settings), current, create=True)
+            with suppress(BioveilError):  # either file may be damaged
+                vault.read(keyless=True)
             vault.settings = settings
             vault.keys |= keys
-            vault.save(people)
+            vault.save(people, rewrite=True)
 
     def identify(
-        self, photos: Sequence[Photo], *, fmr: float | None = None, secure: bool = False
+        self, photos: Photos, *, fmr: float | None = None, secure: bool = False
     ) -> list[Match]:
         """The nearest person, if the score is above one that about 1% of strangers' searches reach.
 
         With `fmr`, the threshold is what that share of single comparisons of strangers exceed.
         With `secure`, CrypTen computes the scores, with the server and dealer as local processes.
         """
-        model, calibration = self._tools()
-        return match(self.read(), model, calibration, photos, None, fmr, secure)
+        return self._needed_matcher().match(self.read(), photos, None, fmr, secure)
 
-    def verify(
-        self, name: str, photos: Sequence[Photo], *, fmr: float | None = None
-    ) -> list[Match]:
+    def verify(self, name: str, photos: Photos, *, fmr: float | None = None) -> list[Match]:
         """Compare with one person alone. By default about 0.1% of strangers are accepted."""
-        (model, calibration), rows = self._tools(), self.read()
-        enrolled = list(map(folded, rows.names))
-        if folded(name) not in enrolled:
-            raise BioveilError(f"No {name} is enrolled in {self.path}.")
-        return match(rows, model, calibration, photos, enrolled.index(folded(name)), fmr)
+        rows = self.read()
+        (claim,) = self._places(rows.names, [name])
+        return self._needed_matcher().match(rows, photos, claim, fmr)
 
     def read(self) -> Rows:
         """Everyone's names and templates, decrypted."""
+        vault = self._enrolled()
+        return _rows(vault, vault.people)
+
+    def _enrolled(self) -> Vault:
         with self._opened() as vault:
-            return Rows.of(self._everyone(vault), vault.keys, vault.settings)
+            if not vault.people:
+                raise BioveilError(f"No one is enrolled in {self.path}.")
+            return vault
 
-    def _everyone(self, vault: Vault) -> list[Person]:
-        if not vault.people:
-            raise BioveilError(f"No one is enrolled in {self.path}.")
-        return vault.people
+    def _places(self, enrolled: list[str], names: Sequence[str]) -> set[int]:
+        places = {folded(name): place for place, name in enumerate(enrolled)}
+        for name in names:
+            if folded(name) not in places:
+                raise BioveilError(f"No {name} is enrolled in {self.path}.")
+        return {places[folded(name)] for name in names}
 
-    def _tools(self) -> tuple[Embedder, Calibration]:
-        if self._embedder is None or self._calibration is None:
+    def _needed_matcher(self) -> Matcher:
+        if self._matcher is None:
             raise BioveilError("Give the Gallery its model, an Embedder.")
-        return self._embedder, self._calibration
+        return self._matcher
 
     @contextmanager
     def _opened(
-        self, write: bool = False, create: bool = False, forget_keyless: bool = False
+        self, write: bool = False, create: bool = False, keyless: bool = False
     ) -> Iterator[Vault]:
         with GALLERY.opened(self.path, write, create) as db:
             settings = self._settings(db)
-            yield Vault(db, self.path, self._key_file(settings), settings, write, forget_keyless)
+            is_new = write and not stored_keys(db)
+            vault = Vault(db, self.path, self._key_file(settings), settings, is_new)
+            vault.read(keyless)
+            yield vault
 
     def _settings(self, db: sqlite3.Connection) -> Settings:
         row = db.execute("SELECT json FROM settings").fetchone()
         if row is None:
-            return {"id": uuid.uuid4().hex, "model": self._tools()[0].fingerprint}
+            recognizer = self._needed_matcher().model.recognizer
+            return {"id": uuid.uuid4().hex, "model": recognizer.fingerprint}
         settings: Settings = json.loads(row[0])
-        if self._embedder and not self._embedder.recognizer.made(settings["model"]):
+        if self._matcher and not self._matcher.model.recognizer.made(settings["model"]):
             raise BioveilError(f"{self.path} was enrolled with another checkpoint or client.")
         return settings
-
-    def _scheme(
-        self, vault: Vault, protection: TemplateProtection | None, key_per_person: bool | None
-    ) -> TemplateProtection | None:
-        """The gallery's research scheme, which the first enrolment into an empty one chooses."""
-        settings, described = vault.settings, describe(protection) if protection else None
-        if not vault.people:
-            settings |= {"protection": described, "key_per_person": bool(key_per_person)}
-        asked: dict[str, object] = {"protection": described}
-        if settings["protection"]:
-            asked["key_per_person"] = key_per_person
-        for option, value in asked.items():
-            if value is not None and value != settings[option]:
-                raise BioveilError(
-                    f"{self.path} has {option} {settings[option]}, which cannot change."
-                )
-        return scheme_of(settings)
 
     def _key_file(self, settings: Settings) -> Path:
         name = f"keys/{uuid.UUID(settings['id']).hex}.keys"
         return self._keys or platformdirs.user_data_path("bioveil") / name
 
 
-def _protected(
-    vault: Vault, scheme: TemplateProtection | None, embeddings: Tensor
-) -> tuple[Tensor, list[str | None]]:
-    """The templates of new people, and the id of each one's scheme key."""
-    if scheme is None:
-        return embeddings, [None] * len(embeddings)
-    from bioveil.protection import draw_key, protect
-
-    shared = not vault.settings["key_per_person"]
-    key = vault.people[0].scheme_key if shared and vault.people else None
-    templates, keys = [], []
-    for embedding in embeddings.split(1):
-        if key is None or not shared:
-            key = uuid.uuid4().hex
-            vault.keys[key] = draw_key(scheme, embeddings.shape[1]).tolist()
-        templates.append(protect(scheme, embedding, torch.tensor(vault.keys[key])))
-        keys.append(key)
-    return torch.cat(templates), list(keys)
+def _settle(vault: Vault, protection: Settings | None, key_per_person: bool | None) -> None:
+    """The first enrolment into an empty gallery chooses its scheme, and later ones must agree."""
+    settings = vault.settings
+    if not vault.people:
+        many_keys = bool(protection and key_per_person)
+        settings |= {"protection": protection, "key_per_person": many_keys, "reference": None}
+    asked = {"protection": protection, "key_per_person": key_per_person}
+    for option, value in asked.items():
+        if value not in (None, settings[option]) and (protection or settings["protection"]):
+            raise BioveilError(f"This gallery's {option} is {settings[option]}, and cannot change.")
 
 
-def _checked_names(people: Mapping[str, Sequence[Photo]]) -> list[str]:
+def _scheme(settings: Settings) -> Any:
+    from bioveil.protection import TemplateProtection
+
+    return instantiate("protection", settings["protection"], TemplateProtection)
+
+
+def _rows(vault: Vault, people: list[Person]) -> Rows:
+    settings, keys = vault.settings, dict.fromkeys(person.scheme_key for person in people)
+    return Rows(
+        [person.name for person in people],
+        torch.from_numpy(np.stack([np.frombuffer(person.template, "<f4") for person in people])),
+        settings["model"],
+        _scheme(settings) if settings["protection"] else None,
+        [torch.tensor(vault.keys[key]) for key in keys if key],
+        Tail(*settings["reference"]) if settings.get("reference") else None,
+    )
+
+
+def _new_people(vault: Vault, names: list[str], embeddings: Tensor) -> list[Person]:
+    """A scheme's new keys join the vault's."""
+    scheme = _scheme(vault.settings) if vault.settings["protection"] else None
+    people, key = [], vault.people[0].scheme_key if vault.people else None
+    for name, template in zip(names, embeddings.split(1), strict=True):
+        if scheme:
+            from bioveil.protection import draw_key, protect
+
+            if key is None or vault.settings["key_per_person"]:
+                key = vault.add_key(draw_key(scheme, embeddings.shape[1]).tolist())
+            template = protect(scheme, template, torch.tensor(vault.keys[key]))
+        people.append(Person(name, template.numpy().astype("<f4").tobytes(), key))
+    return people
+
+
+def _checked_names(names: Collection[str]) -> list[str]:
+    if not names:
+        raise BioveilError("Give one person or more to enrol.")
     seen: dict[str, str] = {}
-    for name, photos in people.items():
-        if not name.strip() or not name.isprintable():
-            raise BioveilError(f"{name!r} cannot be a name: it is empty, or is not plain text.")
-        if reads_as_answer(name):
-            raise BioveilError(f"{name!r} cannot be a name: it reads as an answer. Choose another.")
-        if seen.setdefault(folded(name), name) != name:
-            raise BioveilError(
-                f"{seen[folded(name)]} and {name} are one name. Join or rename them."
-            )
-        if isinstance(photos, str | Path) or not photos:
-            raise BioveilError(f"{name} needs a list of one photo or more.")
-    return [name.strip() for name in people]
+    for name in names:
+        if not name.strip() or not name.isprintable() or reads_as_answer(name):
+            raise BioveilError(f"Rename {name!r}. It is empty, is not text, or reads as an answer.")
+        first = seen.setdefault(folded(name), name)
+        if first != name:
+            raise BioveilError(f"{first} and {name} are one name. Join or rename them.")
+    return [name.strip() for name in names]

@@ -1,25 +1,21 @@
 """Search a gallery's decrypted rows for photos, and decide by a threshold.
 
-Q queries, N gallery rows, L template length.
+N gallery rows, L template length.
 """
 
-from __future__ import annotations
-
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from bioveil import calibration
 from bioveil.calibration import CALIBRATION_IMAGES, Compare, Tail, cosine
-from bioveil.components import instantiate
-from bioveil.deployment.embedder import Embedder, Photo
-from bioveil.deployment.vault import Keys, Person, Settings
+from bioveil.deployment.embedder import Embedder, Photos
 from bioveil.errors import BioveilError
+from bioveil.metrics.protocols import evenly
 from bioveil.names import name_key
 from bioveil.recognizers import Recognizer
 
@@ -57,165 +53,115 @@ class Rows(NamedTuple):
     names: list[str]
     templates: Tensor  # (N, L)
     model: str  # its fingerprint
-    protection: TemplateProtection | None
+    protection: "TemplateProtection | None"
     keys: list[Tensor]  # of the protection: none, one for all rows, or one a row
     reference: Tail | None  # of other people's cosines, known at enrolment
-
-    @classmethod
-    def of(cls, people: list[Person], keys: Keys, settings: Settings) -> Rows:
-        templates = np.stack([np.frombuffer(person.template, "<f4") for person in people])
-        distinct = dict.fromkeys(person.scheme_key for person in people)
-        return cls(
-            [person.name for person in people],
-            torch.from_numpy(templates),
-            settings["model"],
-            scheme_of(settings),
-            [torch.tensor(keys[key]) for key in distinct if key],
-            people[-1].reference,
-        )
 
     def threshold(self, claimed: bool = False) -> float:
         """The default threshold on the cosine, for a search or for a `claimed` name."""
         return calibration.search_threshold(self.templates, self.reference, claimed=claimed)
 
+    def protected(self, embeddings: Tensor, key: int = 0) -> Tensor:
+        """The embeddings' templates under one of the keys."""
+        if self.protection is None:
+            return embeddings
+        from bioveil.protection import protect
 
-def scheme_of(settings: Settings) -> TemplateProtection | None:
-    if not settings["protection"]:
-        return None
-    from bioveil.protection import TemplateProtection
-
-    return instantiate("protection", settings["protection"], TemplateProtection)  # type: ignore[no-any-return]
+        return protect(self.protection, embeddings, self.keys[key])
 
 
-class Calibration:
-    """People who are not enrolled: those in `folder`, or else the model's validation data."""
+class Matcher:
+    """A model, with people who are not enrolled: those in `folder`, or else its validation data."""
 
     def __init__(self, model: Embedder, folder: str | Path | None) -> None:
-        self._model, self.folder = model, folder
+        self.model, self.folder = model, folder
 
     @cached_property
-    def people(self) -> tuple[Tensor, Tensor] | str:
-        """Their embeddings and identities, or why the model has none."""
+    def others(self) -> tuple[Tensor, Tensor] | str:
+        """The other people's embeddings and identities, or why the model has none."""
         if self.folder is None:
             try:
-                embeddings, identities = self._model.validation()
+                embeddings, identities = self.model.recognizer.validation()
             except BioveilError as error:
                 return str(error)
-            chosen = _evenly(len(identities))
+            chosen = evenly(len(identities), CALIBRATION_IMAGES)
             return embeddings[chosen], identities[chosen]
         from bioveil.datamodules.layouts import index_faces
 
         faces = index_faces(Path(self.folder).expanduser())
-        chosen = _evenly(len(faces))
-        results = [self._model.try_each([faces.image(index)])[0] for index in chosen.tolist()]
-        acquired = torch.tensor([isinstance(result, Tensor) for result in results])
-        if not acquired.any():
+        chosen = evenly(len(faces), CALIBRATION_IMAGES).tolist()
+        results = {index: self.model.try_each([faces.image(index)])[0] for index in chosen}
+        acquired = {index: row for index, row in results.items() if isinstance(row, Tensor)}
+        if not acquired:
             raise BioveilError(f"No photo in {self.folder} was acquired. Give --calibrate others.")
-        embeddings = torch.stack([result for result in results if isinstance(result, Tensor)])
-        return embeddings, torch.from_numpy(faces.labels)[chosen[acquired]]
+        return torch.stack([*acquired.values()]), torch.from_numpy(faces.labels[[*acquired]])
 
-    def tail(
-        self, scheme: TemplateProtection | None, key: Tensor | None, compare: Compare = cosine
-    ) -> Tail | None:
-        """Of their scores under this key, or None if there are no people or too few."""
-        if isinstance(self.people, str):
-            return None
-        embeddings, identities = self.people
-        tail = calibration.tail_of(under(scheme, key, embeddings), identities, compare)
+    def reference(self, rows: Rows, key: int = 0, compare: Compare = cosine) -> Tail | None:
+        """The other people's scores under that key, or else those that the gallery has stored."""
+        stored = rows.reference if compare is cosine else None
+        # What --calibrate gave at an enrolment outranks the validation data.
+        if (stored and not self.folder) or isinstance(self.others, str):
+            return stored
+        embeddings, identities = self.others
+        tail = calibration.tail_of(rows.protected(embeddings, key), identities, compare)
         if tail is None and self.folder:
-            raise BioveilError(
-                f"{self.folder} has too few people for a threshold. Give --calibrate "
-                f"{calibration.LEAST_PEOPLE} or more."
-            )
+            raise BioveilError(f"{self.folder} has too few people. Give --calibrate ten or more.")
         return tail
 
-
-def match(
-    rows: Rows,
-    model: Embedder,
-    others: Calibration,
-    photos: Sequence[Photo],
-    claimed: int | None,
-    fmr: float | None,
-    secure: bool = False,
-) -> list[Match]:
-    """Each photo's answer, from all rows or from the `claimed` one."""
-    keyed_by_row = len(rows.keys) > 1
-    if secure and keyed_by_row:
-        raise BioveilError("--secure needs one key, and this gallery's scheme has one a person.")
-    # A model's own comparison works on its embeddings, and not on a scheme's templates or shares.
-    has_own = type(model.recognizer).compare is not Recognizer.compare
-    compare = model.recognizer.compare if has_own and not (rows.keys or secure) else cosine
-
-    @cache
-    def threshold(key_index: int) -> float:
-        key = rows.keys[key_index] if rows.keys else None
+    def threshold(
+        self, rows: Rows, claimed: bool, fmr: float | None, compare: Compare, key: int
+    ) -> float:
         if fmr is not None:
-            if isinstance(others.people, str):
-                raise BioveilError(f"--fmr is measured on other people. {others.people}")
-            templates = under(rows.protection, key, others.people[0])
-            return calibration.threshold(templates, others.people[1], fmr, compare)
-        reference = rows.reference if compare is cosine else None
-        if others.folder or reference is None:
-            reference = others.tail(rows.protection, key, compare)
-        if not keyed_by_row:
-            return calibration.search_threshold(
-                rows.templates, reference, claimed=claimed is not None, compare=compare
-            )
+            if isinstance(self.others, str):
+                raise BioveilError(f"--fmr is measured on other people. {self.others}")
+            embeddings, identities = self.others
+            return calibration.threshold(rows.protected(embeddings, key), identities, fmr, compare)
+        reference = self.reference(rows, key, compare)
+        if len(rows.keys) <= 1:
+            return calibration.search_threshold(rows.templates, reference, claimed, compare)
         if reference is None:  # rows under different keys say nothing of each other
-            raise BioveilError(
-                "A scheme with a key for each person cannot calibrate itself. Give --calibrate a "
-                "folder of other people."
-            )
-        people = len(rows.names) if claimed is None else 1
-        return reference.exceeded_by(calibration.comparison_fmr(people))
+            raise BioveilError("A gallery with many keys cannot calibrate itself. Add --calibrate.")
+        return reference.exceeded_by(calibration.comparison_fmr(1 if claimed else len(rows.names)))
 
-    threshold(0)  # a fault shows before the photos are read
-    embeddings = model.try_each(photos)
-    acquired = [embedding for embedding in embeddings if isinstance(embedding, Tensor)]
-    best: Iterator[tuple[float, int]] = iter([])
-    if acquired and secure:
+    def match(
+        self, rows: Rows, photos: Photos, claim: int | None, fmr: float | None, secure: bool = False
+    ) -> list[Match]:
+        """Each photo's answer, from all rows or from the one that they `claim`."""
+        keyed_by_row, recognizer = len(rows.keys) > 1, self.model.recognizer
+        if secure and keyed_by_row:
+            raise BioveilError("--secure needs one key, and this gallery has one for each person.")
+        # A model's own comparison works on embeddings, and not on a scheme's templates or shares.
+        has_own = type(recognizer).compare is not Recognizer.compare
+        compare = recognizer.compare if has_own and not (rows.keys or secure) else cosine
+        threshold = cache(partial(self.threshold, rows, claim is not None, fmr, compare))
+        threshold(0)  # a fault shows before the photos are read
+        results = self.model.try_each(photos)
+        queries = [result for result in results if isinstance(result, Tensor)]
+        matches = []
+        for scores in _scores(torch.stack(queries), rows, compare, secure) if queries else ():
+            row = int(scores.argmax()) if claim is None else claim
+            name, score = rows.names[row], float(scores[row])
+            least = threshold(row if keyed_by_row else 0)
+            matches.append(Match(name if score > least else None, name, score, least))
+        for place, result in enumerate(results):
+            if isinstance(result, str):
+                matches.insert(place, Match(None, problem=result))
+        return matches
+
+
+def _scores(queries: Tensor, rows: Rows, compare: Compare, secure: bool) -> Iterator[Tensor]:
+    """Each query's scores with all the rows, (N,)."""
+    blocks = queries.split(_QUERIES_AT_ONCE)
+    if secure:
         from bioveil.mpc import LocalSession
 
         with LocalSession(rows.templates, "fixed-gallery") as session:
-            best = _nearest(torch.stack(acquired), rows, None, lambda q, _: session.scores(q))
-            best = iter(list(best))
-    elif acquired:
-        best = _nearest(torch.stack(acquired), rows, claimed, compare)
-    matches = []
-    for embedding in embeddings:
-        if isinstance(embedding, str):
-            matches.append(Match(None, problem=embedding))
-            continue
-        score, row = next(best)
-        nearest, least = rows.names[row], threshold(row if keyed_by_row else 0)
-        matches.append(Match(nearest if score > least else None, nearest, score, least))
-    return matches
-
-
-def _nearest(
-    queries: Tensor, rows: Rows, claimed: int | None, score: Compare
-) -> Iterator[tuple[float, int]]:
-    """Each query's score with its best row, or with the `claimed` one, and that row."""
-    if len(rows.keys) == 1:
-        queries = under(rows.protection, rows.keys[0], queries)
-    elif rows.protection:
-        score = partial(rows.protection.stolen_key_scores, keys=torch.stack(rows.keys))
-    for block in queries.split(_QUERIES_AT_ONCE):
-        for scores in score(block, rows.templates):
-            row = int(scores.argmax()) if claimed is None else claimed
-            yield float(scores[row]), row
-
-
-def under(scheme: TemplateProtection | None, key: Tensor | None, embeddings: Tensor) -> Tensor:
-    """The embeddings' templates, which without a scheme are the embeddings themselves."""
-    if scheme is None or key is None:
-        return embeddings
-    from bioveil.protection import protect
-
-    return protect(scheme, embeddings, key)
-
-
-def _evenly(total: int) -> Tensor:
-    count = min(total, CALIBRATION_IMAGES)
-    return torch.arange(count) * total // count
+            for block in blocks:
+                yield from session.scores(rows.protected(block))
+        return
+    for block in blocks:
+        if rows.protection and len(rows.keys) > 1:
+            keys = torch.stack(rows.keys)
+            yield from rows.protection.stolen_key_scores(block, rows.templates, keys)
+        else:
+            yield from compare(rows.protected(block), rows.templates)

@@ -1,4 +1,4 @@
 # FORWARD
-from bioveil.protection.base import ProtectedGallery, strangers
+from bioveil.protection import ProtectedGallery
 
-__all__ = ["ProtectedGallery", "strangers"]
+__all__ = ["ProtectedGallery"]
