@@ -11,7 +11,7 @@ from typing import Any
 import pandas as pd
 
 from bioveil import files, rates
-from bioveil.callbacks.scoring import palm_plots
+from bioveil.callbacks.scoring import figures
 from bioveil.metrics.protocols import flagged
 from bioveil.rates import Columns
 from bioveil.reports import documents, plots
@@ -241,7 +241,7 @@ class Table:
             metrics = read_metrics(run.source.path)
             chosen = metrics["sets"].get("val", {}).get("rates", {})
             if chosen:
-                rate, label = palm_plots.validation_rate(chosen)
+                rate, label = figures.validation_rate(chosen)
                 # A row that does not train has a level curve.
                 steps = metrics["history"] or [{"step": 0, rate: chosen[rate]["value"]}]
                 points = [(step["step"], step[rate]) for step in steps if rate in step]
@@ -251,10 +251,10 @@ class Table:
         paths = []
         if any(histories.values()):
             paths.append(self.folder / f"figures/{set_name}.learning.png")
-            palm_plots.learning(paths[-1], title, label, _mean_curves(histories))
+            figures.learning(paths[-1], title, label, _mean_curves(histories))
         if rocs:
             paths.append(self.folder / f"figures/{set_name}.roc.png")
-            palm_plots.roc(paths[-1], title, _mean_curves(rocs))
+            figures.roc(paths[-1], title, _mean_curves(rocs))
         return paths
 
 

@@ -1,4 +1,0 @@
-# FORWARD
-from bioveil.tables.comparison import listing
-
-__all__ = ["listing"]
