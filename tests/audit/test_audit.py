@@ -190,7 +190,9 @@ def test_the_frontier_chains_its_points_and_audits_each(commands, planned, capsy
     command += "--budgets=1e-5,4,0.1", *QUICK
     assert main([*command, "--slurm", "--dry-run"]) == 0
     scripts = capsys.readouterr().out.split("#!/bin/bash")[1:]
-    assert [script.count(" bioveil audit ") for script in scripts] == [0, 0, 0, 3, 0]
+    audits = [script.count(" bioveil audit ") for script in scripts]
+    assert [count for count in audits if count] == [1, 1, 1]
+    assert audits[0] == audits[-1] == 0  # training comes first, and the table last
 
     assert main(command) == 0
     assert [job[0] for job in commands] == ["fit"] * 4 + ["audit"] * 3
