@@ -29,25 +29,12 @@ def batch_share(batch_size: int, ranks: int) -> int:
     return batch_size // ranks
 
 
-class Guarded(Dataset[Any]):
+def read_batch(dataset: Dataset[Any], indices: list[int]) -> Any:
     """Hands a user's error on in place of the batch, or its worker's traceback would join it."""
-
-    def __init__(self, dataset: Any) -> None:
-        self.dataset = dataset
-
-    def __len__(self) -> int:
-        return len(self.dataset)
-
-    def __getitem__(self, index: int) -> Any:
-        try:
-            return self.dataset[index]
-        except BioveilError as error:
-            return error
-
-    @staticmethod
-    def collate(samples: list[Any]) -> Any:
-        errors = [sample for sample in samples if isinstance(sample, BioveilError)]
-        return errors[0] if errors else default_collate(samples)
+    try:
+        return default_collate([dataset[index] for index in indices])
+    except BioveilError as error:
+        return error
 
 
 class EpochSampler(DistributedSampler[int]):
@@ -98,9 +85,7 @@ def record_skipped(trainer: Trainer | None, places: Iterable[str]) -> None:
     folder = Path(trainer.default_root_dir)
     with filelock.FileLock(folder / ".unreadable.lock"):
         known = set(read_skipped(folder))
-        files.write_text(
-            folder / UNREADABLE, "".join(f"{line}\n" for line in sorted(known | lines))
-        )
+        files.write_text(folder / UNREADABLE, "\n".join(sorted(known | lines)) + "\n")
     for count, line in enumerate(sorted(lines - known), len(known) + 1):
         warnings.warn(f"Skipped unreadable training image {count}: {line}", stacklevel=2)
 

@@ -3,6 +3,7 @@
 import itertools
 import random
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,8 +23,7 @@ _FOLDER = "folder|ids?|label|identities|(class|identity|person|subject)(id)?"
 _NAME = "names|(full|real|person)?name"
 _MOST_SHOWN = 50
 _SIMILAR = 88  # of 100: a slip or two, or a middle name
-_LARGEST_BLOCK = 200  # a key that more names have tells none of them apart
-_MOST_WORDS = 6
+_MOST_VOTES, _COMPARED = 600, 16  # so that time grows in step with the names
 
 
 class Overlap(NamedTuple):
@@ -32,11 +32,8 @@ class Overlap(NamedTuple):
     comparable: bool  # false if either side has codes in place of names
 
     def flags(self) -> tuple[str, ...]:
-        caveats = {
-            f"{len(self.shared)} identities shared with training": self.shared,
-            UNCHECKED: not self.comparable,
-        }
-        return tuple(caveat for caveat, applies in caveats.items() if applies)
+        shared = (f"{len(self.shared)} identities shared with training",) if self.shared else ()
+        return shared if self.comparable else (*shared, UNCHECKED)
 
 
 def find_overlap(seen: Sequence[str], benchmark: Sequence[str]) -> Overlap:
@@ -44,7 +41,7 @@ def find_overlap(seen: Sequence[str], benchmark: Sequence[str]) -> Overlap:
     known = {key for name in seen for key in _spellings(name)}
     shared = [name for name in benchmark if known & _spellings(name)]
     others = [name for name in benchmark if not known & _spellings(name) and not is_code(name)]
-    similar = _similar([name for name in seen if not is_code(name)], others) if others else []
+    similar = _similar([name for name in seen if not is_code(name)], others)
     return Overlap(shared, similar, are_names(seen) and are_names(benchmark))
 
 
@@ -60,39 +57,27 @@ def _spellings(name: str) -> set[str]:
 
 
 def _similar(seen: list[str], names: list[str]) -> list[str]:
-    """Only names with a blocking key in common are compared, so time grows in step with both."""
+    """Each name is compared with the few that share most of its rarer runs of letters."""
     spelt_out = {utils.default_process(name): name for name in seen}
-    choices, asked = list(spelt_out), [utils.default_process(name) for name in names]
-    keys = [_blocking_keys(words, "alone", "among") for words in asked]
-    blocks: dict[str, list[int]] = {key: [] for blocking in keys for key in blocking}
-    for number, words in enumerate(choices):
-        for key in blocks.keys() & _blocking_keys(words, "among", "alone"):
-            blocks[key].append(number)
+    holders: dict[str, list[str]] = {run: [] for name in names for run in _runs(name)}
+    for words in spelt_out:
+        for run in holders.keys() & _runs(words):
+            holders[run].append(words)
     similar = []
-    for name, words, blocking in zip(names, asked, keys, strict=True):
-        # Any name that holds a lone word is a full match, so the first few will do.
-        small = (k for k in blocking if len(blocks[k]) <= _LARGEST_BLOCK or k.startswith("alone:"))
-        near = (blocks[key][:_LARGEST_BLOCK] for key in small)
-        candidates = [choices[number] for number in sorted(set().union(*near))]
-        match = process.extractOne(
-            words, candidates, scorer=fuzz.token_set_ratio, score_cutoff=_SIMILAR
-        )
+    for name in names:
+        rarest = sorted((holders[run] for run in _runs(name)), key=len)
+        votes = Counter(itertools.islice(itertools.chain(*rarest), _MOST_VOTES))
+        near = [words for words, _ in votes.most_common(_COMPARED)]
+        words = utils.default_process(name)
+        match = process.extractOne(words, near, scorer=fuzz.token_set_ratio, score_cutoff=_SIMILAR)
         if match:
             similar.append(f"{name} ~ {spelt_out[match[0]]}")
     return similar
 
 
-def _blocking_keys(name: str, if_alone: str, if_among: str) -> list[str]:
-    """What survives a slip anywhere, a slip in each word, a middle name or a missing word."""
-    words = name.split()[:_MOST_WORDS]
-    joined = "".join(words)
-    keys = [joined, *(joined[:n] + joined[n + 1 :] for n in range(len(joined)))]
-    keys += [f"{if_alone if len(words) == 1 else if_among}:{word}" for word in words]
-    keys += [f"^{joined[:5]}", f"{joined[-5:]}$"]
-    for a, b in itertools.permutations(words, 2):
-        keys += [f"{a} {b}", f"{a} ^{b[:1]}", f"{a} {b[-2:]}$", f"^{a[:3]} {b[-3:]}$"]
-        keys += [f"^{a[:3]} ^{b[:3]}", f"{a[-3:]}$ {b[-3:]}$"]
-    return keys
+def _runs(name: str) -> list[str]:
+    padded = f" {utils.default_process(name)} "
+    return [padded[start : start + 4] for start in range(len(padded) - 3)]
 
 
 def read_names(path: Path, folders: Sequence[str], carried: Sequence[str] = ()) -> list[str]:
@@ -113,10 +98,7 @@ def read_names(path: Path, folders: Sequence[str], carried: Sequence[str] = ()) 
             raise row.error(f"an earlier line names {row.cell(key)} {earlier}")
     unnamed = [folder for n, folder in enumerate(folders) if n not in names]
     if unnamed:
-        raise table.error(
-            f"it gives no name for {len(unnamed)} folders, such as {unnamed[0]}. "
-            "Each line needs a folder and then the person's name"
-        )
+        raise table.error(f"{len(unnamed)} folders lack a line `folder, name`, as {unnamed[0]}")
     return [names[n] for n in range(len(folders))]
 
 
@@ -220,14 +202,13 @@ def without_listed(faces: Faces, path: Path, ignore_unmatched: bool = False) -> 
     columns = header.columns(heading)
     # Passing over a misspelling would leave that person in, so a title needs a header below it.
     below = [row for row in table.above if row.number > header.number]
-    listed: set[int] = set()
-    unmatched = []
+    listed, unmatched = set[int](), []
     for row in below + table.rows:
         fits = len(row.cells) <= len(header.cells)
         headed = [row.cell(n) for n in columns if fits and row.cell(n)]
         matches = people(row.fields) or people(headed)
         if not matches:
-            unmatched.append(f"\n  line {row.number}: {row}")
+            unmatched.append(f"\n  {row}")
             matches = [match for cell in headed or row.fields for match in people([cell])]
         listed.update(*matches)
     if unmatched and not (ignore_unmatched and listed):
@@ -238,7 +219,7 @@ def without_listed(faces: Faces, path: Path, ignore_unmatched: bool = False) -> 
         )
     if not listed:
         raise BioveilError(f"{path} names no one.")
-    return faces.subset([i for i in range(len(faces.folders)) if i not in listed])
+    return faces.subset(set(range(len(faces.folders))) - listed)
 
 
 def hold_out(faces: Faces, count: int) -> tuple[Faces, Faces]:
@@ -252,5 +233,4 @@ def hold_out(faces: Faces, count: int) -> tuple[Faces, Faces]:
         )
     random.Random(0).shuffle(candidates)
     held = set(candidates[:count])
-    rest = [i for i in range(len(faces.folders)) if i not in held]
-    return faces.subset(rest), faces.subset(list(held))
+    return faces.subset(set(range(len(faces.folders))) - held), faces.subset(held)

@@ -5,7 +5,6 @@ import itertools
 import os
 import shlex
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,28 +16,12 @@ from scipy import sparse
 
 from bioveil._progress import progress
 from bioveil.alignment import FACE_POINTS, FACE_SIDE, are_whole_photos, crop, shrunk
-from bioveil.datamodules.formats import index_cache
+from bioveil.datamodules.formats import images, index_cache, pair_lists
 from bioveil.datamodules.formats.image_lists import LabelColumn, carried_names, read_entries
 from bioveil.datamodules.formats.image_set import Faces, as_arrays, packed
-from bioveil.datamodules.formats.images import (
-    SUFFIXES,
-    Finder,
-    find,
-    list_folder,
-    list_tree,
-    scan_folder,
-    scan_tree,
-    warn_of_left_out,
-)
+from bioveil.datamodules.formats.images import Finder, find, scan_folder
 from bioveil.datamodules.formats.insightface import BinFaces, RecordFaces
 from bioveil.datamodules.formats.lists import is_list, read_numbers, read_table
-from bioveil.datamodules.formats.pair_lists import (
-    PairedFaces,
-    crossed_list,
-    names_no_people,
-    pair_lists_of,
-)
-from bioveil.datamodules.formats.trials import holds_pairs
 from bioveil.errors import BioveilError
 from bioveil.metrics.protocols import Templates
 from bioveil.names import is_code, whole_number
@@ -48,8 +31,6 @@ _SAMPLED_IMAGES = 8
 LISTS = "_name_5pts_score.txt", "_face_tid_mid.txt", "_template_pair_label.txt"
 # Images and pairs. Nothing else would show that a list was cut off at the end of a line.
 _OFFICIAL = {"ijbb": (227_630, 8_010_270), "ijbc": (469_375, 15_658_489)}
-_RESTORE = "Restore the original lists."
-_READERS: dict[str, Callable[[Path], Faces]] = {".rec": RecordFaces, ".bin": BinFaces}
 
 
 def index_faces(path: Path, label_column: LabelColumn = None) -> Faces:
@@ -60,52 +41,37 @@ def index_faces(path: Path, label_column: LabelColumn = None) -> Faces:
     if is_list(path):
         if path.name.lower() in ("pairs_calfw.txt", "pairs_cplfw.txt"):
             return _index_crossed(path.parent)
-        if holds_pairs(path):
-            return PairedFaces(path.parent, [path])
+        if pair_lists.holds_pairs(path):
+            return pair_lists.PairedFaces(path.parent, [path])
         return _index_list(path, label_column)
-    if not path.is_dir():
-        if path.suffix.lower() not in _READERS:
-            raise BioveilError(
-                f"{path} is not a folder, a .rec, a .bin or a list (.csv, .tsv, .txt, .lst)."
-            )
-        return _READERS[path.suffix.lower()](path)
-    records = find(path, "train.rec")
-    if records:
+    if path.suffix.lower() == ".bin" and path.is_file():
+        return BinFaces(path)
+    records = find(path, "train.rec") if path.is_dir() else path
+    if records and records.suffix.lower() == ".rec":
         return RecordFaces(records)
+    if not path.is_dir():
+        raise BioveilError(f"{path} is not a folder, .rec, .bin or list (.csv, .tsv, .txt, .lst).")
     if ijb_names(path):
         return TemplateFaces(path)
-    if crossed_list(path):
+    if pair_lists.crossed_list(path):
         return _index_crossed(path)
-    lists = defining_lists(path)
-    return PairedFaces(path, lists) if lists else _index_folders(path)
+    lists = pair_lists.defining_lists(path)
+    return pair_lists.PairedFaces(path, lists) if lists else _index_folders(path)
 
 
-def index_crops(path: Path, label_column: LabelColumn = None) -> Faces:
-    """As `index_faces`, but refuses whole photos, on which every rate would be wrong."""
-    faces = index_faces(path, label_column)
+def require_crops(faces: Faces) -> Faces:
+    """Refuse whole photos, on which every rate would be wrong."""
     if isinstance(faces, TemplateFaces | BinFaces):
         return faces
     tried = filter(faces.is_readable, range(0, len(faces), len(faces) // _SAMPLED_IMAGES + 1))
     # Shrunk at once, since a photo can take 200 MB.
     if are_whole_photos([shrunk(faces.image(index), 640) for index in tried]):
-        source = path if path.is_dir() else path.parent
-        command = shlex.join(
-            ["bioveil", "prepare", "faces", str(source), f"{source.resolve()}-aligned"]
-        )
+        places = shlex.join([str(faces.root), f"{faces.root.resolve()}-aligned"])
         raise BioveilError(
-            f"{path} holds whole photos, and a model needs aligned crops of the faces. Make them "
-            f"with `{command}`, and use that folder."
+            f"{faces.root} holds whole photos, and a model needs aligned crops of the faces. Make "
+            f"them with `bioveil prepare faces {places}`, and use that folder."
         )
     return faces
-
-
-def defining_lists(root: Path) -> list[Path]:
-    """The pair lists of a folder whose subfolders are no people, so that the lists are its sets."""
-    lists = [] if find(root, "Data/Images") else pair_lists_of(root)
-    if not lists:
-        return []
-    has_people = any(list_folder(root / name)[0] for name in list_folder(root)[1])
-    return lists if not has_people or any(map(names_no_people, lists)) else []
 
 
 def _index_list(path: Path, label_column: LabelColumn) -> Faces:
@@ -135,13 +101,11 @@ def _index_crossed(root: Path) -> Faces:
     """Images named `person_number`, in any folder. The downloads also hold unaligned copies."""
     aligned = find(root, "aligned images") or find(root, "aligned_images")
     prefix = f"{aligned.name}/" if aligned else ""
-    by_stem: dict[str, str] = {}
-    for file in list_tree(aligned or root):
+    by_stem, files_by_person = dict[str, str](), dict[str, list[str]]()
+    for file in images.list_tree(aligned or root):
         twin = by_stem.setdefault(Path(file).stem.casefold(), file)
         if twin != file:
             raise BioveilError(f"{root} has both {twin} and {file}. Keep the aligned one.")
-    files_by_person: dict[str, list[str]] = {}
-    for file in by_stem.values():
         files_by_person.setdefault(Path(file).stem.rpartition("_")[0], []).append(prefix + file)
     if not files_by_person:
         raise BioveilError(f"{root} has a pair list and no images. Put them in `aligned images`.")
@@ -152,13 +116,13 @@ def _index_folders(root: Path) -> Faces:
     """`root/person/image`, or CFP's `root/Data/Images/person/pose/image`."""
     cfp = find(root, "Data/Images")
     loose, people, others = scan_folder(cfp or root)
-    # CFP is small, and its people's folders do not show a change in their subfolders.
-    watched = [] if cfp else [root / person for person in people]
+    watched = [(cfp or root) / person for person in people]
+    watched += sorted(cfp.glob("*/*")) if cfp else []
     arrays = index_cache.cached(root, "index", watched, lambda: _scan(root, cfp, people))
     if loose:
         message = f"{len(loose)} images directly in {root} belong to no person and are left out."
         warnings.warn(message, stacklevel=2)
-    warn_of_left_out(root, others + arrays["others"].tolist())
+    images.warn_of_left_out(root, others + arrays["others"].tolist())
     faces = Faces(root, arrays["folders"].tolist(), arrays["labels"], arrays["files"])
     names = find(root, "Data/list_name.txt")
     if cfp and names:
@@ -170,8 +134,8 @@ def _scan(root: Path, cfp: Path | None, people: list[str]) -> dict[str, Any]:
     files_by_folder, left_out = {}, []
     for person in progress(people, f"indexing {root.name}"):
         folder = (cfp or root) / person
-        images, others = scan_tree(folder, 1)
-        nested = [file for file in images if "/" in file]
+        shots, others = images.scan_tree(folder, 1)
+        nested = [file for file in shots if "/" in file]
         if nested and not cfp:
             # Were `root` one level too high, `train` and `test` would pass for two people.
             raise BioveilError(
@@ -180,12 +144,12 @@ def _scan(root: Path, cfp: Path | None, people: list[str]) -> dict[str, Any]:
             )
         prefix = folder.relative_to(root).as_posix()
         left_out += [f"{prefix}/{file}" for file in others]
-        if images:
-            files_by_folder[person] = packed(f"{prefix}/{file}" for file in images)
+        if shots:
+            files_by_folder[person] = packed(f"{prefix}/{file}" for file in shots)
     if not files_by_folder:
         raise BioveilError(
             f"{root} holds no faces. Expected one folder of images for each person, CFP's "
-            f"Data/Images, or train.rec. Images end in {', '.join(SUFFIXES)}."
+            f"Data/Images, or train.rec. Images end in {', '.join(images.SUFFIXES)}."
         )
     names = {"folders": np.array(list(files_by_folder)), "others": np.array(left_out, str)}
     return names | as_arrays(files_by_folder.values())
@@ -218,32 +182,25 @@ class TemplateFaces(Faces):
         name, *others = ijb_names(root)
         if others:
             raise BioveilError(f"{root}/meta has lists of {name} and {others[0]}. Keep one set's.")
-        faces, media, pairs = (
-            find(root, f"meta/{name}{end}") or root / f"meta/{name}{end}" for end in LISTS
-        )
+        lists = [f"meta/{name}{end}" for end in LISTS]
+        faces, media, pairs = (find(root, file) or root / file for file in lists)
         listed = read_numbers(faces, 11, "an image, x and y of five landmarks, and a score", True)
         placed = read_numbers(media, 2, "an image, its template and its medium", True)
         # insightface joins the two lists by line, whatever images they name.
         for image, other in itertools.zip_longest(listed["file"], placed["file"], fillvalue="none"):
             if image != other:
-                raise BioveilError(
-                    f"{faces} has {image} where {media.name} has {other}. {_RESTORE}"
-                )
+                raise _damaged(faces, f"{image} where {media.name} has {other}")
         scores, points = listed["numbers"][:, -1], listed["numbers"][:, :-1]
         self._points = points[:, ::2] + 1j * points[:, 1::2]
         usable = (scores >= 0) & (scores <= 1) & (self._points != self._points[:, :1]).any(1)
-        if not usable.all():
-            raise BioveilError(
-                f"{faces}: {listed['file'][usable.argmin()]} needs landmarks that lie apart, and "
-                f"then a score from 0 to 1. {_RESTORE}"
-            )
+        wrong = listed["file"][~(usable & np.isfinite(points).all(1))]
+        if len(wrong):
+            raise _damaged(faces, f"{wrong[0]} without distinct landmarks or a score from 0 to 1")
         folder = find(root, "loose_crop") or root / "loose_crop"
         stored = list(map(Finder(folder).find, listed["file"]))
         if None in stored:  # which should show now, and not after hours of embedding
-            raise BioveilError(
-                f"{folder} lacks {stored.count(None):,} of the images in {faces.name}, such as "
-                f"{listed['file'][stored.index(None)]}. Copy them again."
-            )
+            count, first = stored.count(None), listed["file"][stored.index(None)]
+            raise BioveilError(f"{folder} lacks {count:,} of its images, as {first}. Restore them.")
         files = packed(os.path.join(folder.name, file or "") for file in stored)  # noqa: PTH118
         super().__init__(root, [], np.zeros(len(files), np.int64), files)
         self.templates = _templates(placed["numbers"], scores, media, pairs)
@@ -262,11 +219,9 @@ class TemplateFaces(Faces):
 
 def _templates(placed: NDArray[Any], scores: NDArray[Any], media: Path, path: Path) -> Templates:
     """`placed` is each image's template and medium. A medium counts once in each template."""
-    fraction = placed != placed.round()
-    if fraction.any():
-        raise BioveilError(
-            f"{media} has {placed[fraction][0]} for a template or medium. {_RESTORE}"
-        )
+    whole = np.isfinite(placed) & (placed == placed.round())
+    if not whole.all():
+        raise _damaged(media, f"{placed[~whole][0]} for a template or medium")
     numbers, of_images = np.unique(placed[:, 0], return_inverse=True)
     _, medium, frames = np.unique(placed, axis=0, return_inverse=True, return_counts=True)
     listed = read_numbers(path, 3, "two templates, and 1 for one person or 0 for two")["numbers"]
@@ -274,7 +229,7 @@ def _templates(placed: NDArray[Any], scores: NDArray[Any], media: Path, path: Pa
     def check(right: NDArray[np.bool_], problem: str) -> None:
         if not right.all():
             line = " ".join(f"{number:.15g}" for number in listed[right.argmin()])
-            raise BioveilError(f"{path} has the pair `{line}`, {problem}. {_RESTORE}")
+            raise _damaged(path, f"the pair `{line}`, {problem}")
 
     pairs, mated = np.empty((len(listed), 2), np.int32), listed[:, 2] == 1
     check(mated | (listed[:, 2] == 0), "whose label is neither 1 nor 0")
@@ -283,7 +238,7 @@ def _templates(placed: NDArray[Any], scores: NDArray[Any], media: Path, path: Pa
         check(numbers[pairs[:, side]] == listed[:, side], f"and {media.name} lacks its template")
     check(pairs[:, 0] != pairs[:, 1], "which compares a template with itself")
     if mated.all() or not mated.any():
-        raise BioveilError(f"{path} needs both mated and non-mated pairs. {_RESTORE}")
+        raise _damaged(path, "one kind of pair, and needs both mated and non-mated")
     # The lists name no people, but the mated pairs join each person's templates.
     links = sparse.coo_array((mated[mated], pairs[mated].T), (len(numbers),) * 2)
     people = sparse.csgraph.connected_components(links, directed=False)[1]
@@ -291,3 +246,7 @@ def _templates(placed: NDArray[Any], scores: NDArray[Any], media: Path, path: Pa
     check(same == mated, "though its mated pairs make these two templates one person's")
     parts = of_images, scores / frames[medium.ravel()], people, pairs, mated
     return Templates(*map(torch.from_numpy, parts))
+
+
+def _damaged(path: Path, content: str) -> BioveilError:
+    return BioveilError(f"{path} has {content}. Restore the original lists.")

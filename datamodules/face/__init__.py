@@ -1,3 +1,1 @@
-"""Face sets: their layouts, who is in them, and a drawn stand-in."""
-
-from bioveil.datamodules.face.datamodule import FaceDataModule as FaceDataModule
+"""Face sets: the DataModule, its benchmarks, and a drawn stand-in."""

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import numpy as np
@@ -16,17 +16,16 @@ from torch.utils.data import DataLoader
 
 from bioveil.datamodules import dataloaders, identities
 from bioveil.datamodules.augmentation import FaceAugmentation, Pipeline
-from bioveil.datamodules.dataloaders import EpochSampler, Guarded, announce, record_skipped
+from bioveil.datamodules.dataloaders import EpochSampler, announce, read_batch, record_skipped
 from bioveil.datamodules.face.benchmark import Benchmark, drawn_pairs, evaluation_set
-from bioveil.datamodules.formats.image_set import FaceDataset, Faces, Sample, TrainingDataset
+from bioveil.datamodules.formats.image_set import FaceDataset, Faces
 from bioveil.datamodules.formats.images import data_root, locate
 from bioveil.datamodules.formats.pair_lists import PairedFaces
-from bioveil.datamodules.layouts import index_crops
+from bioveil.datamodules.layouts import index_faces, require_crops
 from bioveil.errors import BioveilError, require_at_least
 from bioveil.metrics.protocols import EvaluationSet
 
 VALIDATION = "val"
-_IN_MEMORY_BYTES = 256 << 20
 
 
 class FaceDataModule(LightningDataModule):
@@ -150,12 +149,12 @@ class FaceDataModule(LightningDataModule):
 
     def training_sample(self, count: int) -> Iterator[Tensor]:
         """Up to `count` training images at even steps, not augmented, in uint8 batches."""
-        dataset = TrainingDataset(self._split[0], self.image_size)
+        dataset = FaceDataset(self._split[0], self.image_size, training=True)
         chosen = torch.arange(0, len(dataset), -(-len(dataset) // count))
         for batch in chosen.split(self.eval_batch_size):
             yield torch.stack([dataset[index]["image"] for index in batch.tolist()])
 
-    def train_dataloader(self) -> DataLoader[Sample]:
+    def train_dataloader(self) -> DataLoader[int]:
         trainer, faces = self._trainer, self._split[0]
         share = dataloaders.batch_share(self.batch_size, trainer.world_size)
         if self.batch_size > len(faces):
@@ -167,22 +166,21 @@ class FaceDataModule(LightningDataModule):
             if (images == images[:, :1]).flatten(1).all(1).float().mean() > 0.5:
                 rank_zero_warn("This row needs colour, and most images are grey. Use dctdp-ff.")
         record_skipped(trainer, self._skipped)
-        dataset = self._dataset(faces, TrainingDataset)
-        return self._loader(dataset, share, EpochSampler(dataset, trainer, share))
+        return self._loader(faces, share, training=True)
 
-    def val_dataloader(self) -> DataLoader[Sample]:
+    def val_dataloader(self) -> DataLoader[int]:
         if self._restored and self._restored["fingerprint"] != self._fingerprint:
             raise BioveilError(
                 "The checkpoint was trained on other data or another split, so these validation "
                 "people may not be held out. Use the run's own --data options."
             )
-        return self._loader(self._dataset(self._split[1]), self.eval_batch_size)
+        return self._loader(self._split[1], self.eval_batch_size)
 
-    def test_dataloader(self) -> list[DataLoader[Sample]]:
+    def test_dataloader(self) -> list[DataLoader[int]]:
         if not self.benchmarks:
             raise BioveilError("No benchmark is named. Add one, as in --data.benchmarks.lfw lfw.")
-        datasets = [FaceDataset(self._benchmark(n).faces, self.image_size) for n in self.benchmarks]
-        return [self._loader(dataset, self.eval_batch_size) for dataset in datasets]
+        sets = (self._benchmark(name).faces for name in self.benchmarks)
+        return [self._loader(faces, self.eval_batch_size) for faces in sets]
 
     predict_dataloader = test_dataloader
 
@@ -247,7 +245,7 @@ class FaceDataModule(LightningDataModule):
 
     def _read_training_set(self) -> Faces:
         path = locate(self.root, "train", self.train)
-        whole = faces = index_crops(path, self.label_column)
+        whole = faces = require_crops(index_faces(path, self.label_column))
         if not faces.labelled or isinstance(faces, PairedFaces):
             raise BioveilError(
                 f"{path} names {'pairs' if faces.labelled else 'no identities'}, so it can only be "
@@ -266,7 +264,7 @@ class FaceDataModule(LightningDataModule):
 
     def _read_benchmark(self, name: str) -> Faces:
         path = locate(self.root, f"benchmarks.{name}", self.benchmarks[name])
-        return index_crops(path, self.label_column)
+        return require_crops(index_faces(path, self.label_column))
 
     def _benchmark(self, name: str) -> Benchmark:
         if name not in self._indexed:
@@ -276,19 +274,14 @@ class FaceDataModule(LightningDataModule):
             self._indexed[name] = Benchmark(name, faces, source, groups)
         return self._indexed[name]
 
-    def _dataset(self, faces: Faces, kind: type[FaceDataset] = FaceDataset) -> FaceDataset:
-        small = len(faces) * 3 * self.image_size**2 <= _IN_MEMORY_BYTES
-        return kind(faces, self.image_size, in_memory=small and not self.num_workers)
-
-    def _loader(
-        self, dataset: FaceDataset, batch_size: int, sampler: EpochSampler | None = None
-    ) -> DataLoader[Sample]:
+    def _loader(self, faces: Faces, batch_size: int, training: bool = False) -> DataLoader[int]:
+        indices: Any = range(len(faces))
         return DataLoader(
-            Guarded(dataset),
+            indices,
             batch_size=batch_size,
-            collate_fn=Guarded.collate,
-            sampler=sampler,
-            drop_last=sampler is not None,
+            collate_fn=partial(read_batch, FaceDataset(faces, self.image_size, training)),
+            sampler=EpochSampler(indices, self._trainer, batch_size) if training else None,
+            drop_last=training,
             num_workers=self.num_workers,
             worker_init_fn=dataloaders.outlive_slurm_signals,
             pin_memory=self._trainer.strategy.root_device.type == "cuda",

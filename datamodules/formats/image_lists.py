@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from bioveil.datamodules.formats.images import SUFFIXES, Finder, is_image, natural, with_slashes
+from bioveil.datamodules.formats.images import Finder, folder_of, is_image, natural, with_slashes
 from bioveil.datamodules.formats.lists import Row, Table, is_damaged, read_table
 from bioveil.errors import BioveilError
 from bioveil.names import folded, is_code, label_key, name_key, whole_number
@@ -25,7 +25,7 @@ _LABEL_HEADINGS = (
     "(label|identity|class|person|subject|palm|student|employee|user|participant|patient|"
     "individual|celebrity|member)(id|name|label|no|number|code)?",
 )
-_LABEL_HEADING = "|".join(_LABEL_HEADINGS)
+LABEL_HEADING = "|".join(_LABEL_HEADINGS)
 _ATTRIBUTE = (
     r"\w*(gender|sex|age|race|ethnicity|pose|date|time|timestamp|notes?|comments?|score|quality|url"
     r"|size|width|height|box|split|fold|group|department|team|client|device|site|session|camera"
@@ -33,7 +33,7 @@ _ATTRIBUTE = (
 )
 _SIDE = re.compile(r"(?<![a-z])(?:left|right|l|r|palmar|dorsal)(?:hand)?(?![a-z])")
 _PUNCTUATION = re.compile(r"(?<!\d)[\W_]|[\W_](?!\d)")  # but not between digits
-_OTHER_FILE = re.compile(r"\.[a-zA-Z]\w{1,3}$")
+_FILE_NAME = re.compile(r"\.[a-zA-Z]\w{1,3}$")
 
 
 class Entry(NamedTuple):
@@ -45,20 +45,21 @@ class Entry(NamedTuple):
     session: int
 
 
-def image_table(path: Path, finder: Finder) -> Table:
+def image_table(path: Path, finder: Finder, sample: bool = False) -> Table:
     """Any list whose lines name images."""
 
     def score(cells: list[str]) -> int:
-        images = list(filter(is_image, cells))
-        return min(len(cells), 2) + sum(bool(finder.find(i)) for i in images) if images else 0
+        # A blank within a path that does not exist was more likely a separator.
+        images = [3 if finder.find(cell) else 2 - (" " in cell) for cell in filter(is_image, cells)]
+        return min(len(cells), 2) + sum(images) if images else 0
 
     def starts_with_its_folder(cells: list[str]) -> bool:
         files = filter(None, map(finder.find, filter(is_image, cells)))
         return any(folded(with_slashes(cells[0])) in folded(file) for file in files)
 
-    table = read_table(path, score, starts_with_its_folder)
+    table = read_table(path, score, starts_with_its_folder, sample)
     # Where every line of data starts with #, that is a part of its label.
-    return table if table.rows else read_table(path, score, lambda cells: score(cells[1:]))
+    return table if table.rows else read_table(path, score, lambda cells: score(cells[1:]), sample)
 
 
 def read_entries(
@@ -67,20 +68,18 @@ def read_entries(
     """By label and file, whatever the order of the lines. Only palms use `clients` and sessions."""
     finder = Finder(path.parent)
     table = image_table(path, finder)
-    if not table.rows:
-        raise table.error("it lists no image. Each line needs a path and a label")
     columns = _Columns(table)
-    roles = {"label": columns.label(label_column, clients)}
+    label = columns.inferred(clients) if label_column is None else columns.named(str(label_column))
+    roles, header = {"label": label.places}, columns.header
     if clients:
-        sites = [n for word in ("client", "device", "site") for n in columns.header.columns(word)]
-        if not columns.header.cells and columns.offsets == [1, 2]:
-            sites = [n for n in columns.others[1].places if n not in roles["label"]]
-        roles |= {"client": sites[:1], "session": columns.header.columns("session")[:1]}
+        sites = [n for word in ("client", "device", "site") for n in header.columns(word)]
+        if not header.cells and columns.offsets == [1, 2]:
+            sites = [n for n in columns.others[1].places if n not in label.places]
+        roles |= {"client": sites[:1], "session": header.columns("session")[:1]}
     stored = list(map(finder.find, columns.files))
     if not any(stored):
         raise table.error(f"none of its images exists. Paths start at {path.parent}")
-    entries: dict[str, Entry] = {}
-    spellings: dict[tuple[str, str], str] = {}
+    entries, spellings = dict[str, Entry](), dict[tuple[str, str], str]()
     for row, typed, file in zip(table.rows, columns.files, stored, strict=True):
         cells = {role: row.text(where) for role, where in roles.items() if where}
         for role, cell in cells.items():
@@ -115,23 +114,31 @@ class _Column:
     """A column, or several together, that may say who is in each image."""
 
     def __init__(self, table: Table, header: Row, places: list[int]) -> None:
-        self.places, self.heading = places, name_key(header.text(places))
+        self.places, self.heading = places, "name" if places[1:] else name_key(header.text(places))
         self.name = "+".join(header.cell(n) or str(n + 1) for n in places)
         self.keys = list(map(cache(label_key), (row.text(places) for row in table.rows)))
         self.count = len(set(self.keys))
         self.is_numeric = all(map(str.isdecimal, self.keys))
         self.numbers_rows = self.is_numeric and self.count == len(self.keys) > 1
 
-    def links(self, keys: Sequence[str]) -> int:
+    def links(self, keys: Sequence[object]) -> int:
         """How many combinations it forms. More than its `count`, if the keys split its values."""
         return len(set(zip(self.keys, keys, strict=True)))
 
-    def is_rival_of(self, label: "_Column") -> bool:
-        """Whether it may name people within a label, or the people whose rows the label numbers."""
+    def is_rival_of(self, label: "_Column", confirmed: bool) -> bool:
+        """Whether it could say who is who, and would say otherwise than the label."""
+        if re.fullmatch(LABEL_HEADING, self.heading):
+            if confirmed or label.heading == "label":
+                return self.count > label.count and not (self.heading == "id" and self.numbers_rows)
+            return not self.count == label.count == self.links(label.keys)
+        if confirmed or re.fullmatch(_ATTRIBUTE, self.heading):
+            return False
         if label.numbers_rows and label.heading in ("", "id"):
             return 1 < self.count < label.count
-        of_images = self.count > 0.75 * len(self.keys) >= 1.5 * label.count
         nested = label.count < self.links(label.keys) < 1.5 * self.count
+        if not label.heading:  # a client, of which there are fewer than people
+            return nested or self.count > label.count
+        of_images = self.count > 0.75 * len(self.keys) >= 1.5 * label.count
         return nested and not (of_images and any(map(is_code, self.keys)))
 
 
@@ -139,115 +146,97 @@ class _Columns:
     """Decides which columns of an image list are the path and the label."""
 
     def __init__(self, table: Table) -> None:
-        images = [n for n, cell in enumerate(table.rows[0].cells) if is_image(cell)]
-        header = table.header(f"{PATH_HEADING}|{_LABEL_HEADING}")
+        images = [n for row in table.rows[:1] for n, cell in enumerate(row.cells) if is_image(cell)]
+        header = table.header(f"{PATH_HEADING}|{LABEL_HEADING}")
         headed = [n for n in header.columns(PATH_HEADING) if n in images]
         if not headed and table.separator == " ":
             header = header._replace(cells=[])  # a title, split into its words
-        self.table, self.header, self.path = table, header, (headed or images)[0]
-        self.files = [row.cell(self.path) for row in table.rows]
-        self.folders = [folded(["", *re.split(r"[/\\]", file)][-2]) for file in self.files]
+        self.table, self.header = table, header
         self.others = [_Column(table, header, [n]) for n in table.filled() if n not in images]
-        mistyped = [row for row in table.above if _OTHER_FILE.search(row.cell(self.path))]
-        for row in [row for row in mistyped if row.fields[1:]] + table.rows:
+        if not self.others or not (headed or len(images) == 1):
+            raise table.error("it lists no images with a label each")
+        self.path = (headed or images)[0]
+        self.offsets = [other.places[0] - self.path for other in self.others]
+        self.files = [row.cell(self.path) for row in table.rows]
+        self.folders = [folded(folder_of(file).rpartition("/")[2]) for file in self.files]
+        mistyped = [r for r in table.above if r.fields[1:] and _FILE_NAME.search(r.cell(self.path))]
+        for row in mistyped + table.rows:
             if not is_image(row.cell(self.path)):
-                raise row.error(f"expected an image's path, ending in one of {', '.join(SUFFIXES)}")
+                raise row.error("expected an image's path, with a suffix such as .jpg or .png")
             if header.cells and any(row.cells[len(header.cells) :]):
                 raise row.error("it has more columns than the header. Put its label in quotes")
-        if not self.others or (len(images) > 1 and not headed):
-            raise table.error("each line needs one image's path and a label")
-        self.offsets = [other.places[0] - self.path for other in self.others]
 
-    def label(self, option: LabelColumn, palms: bool) -> list[int]:
-        if option is not None:
-            label = self._named(str(option))
-        else:
-            label = self._by_header() if self.header.cells else self._by_position(palms)
-        self._refuse_lost_values(label)
-        if option is None:
-            self._refuse_misfits(label, palms)
-        return label.places
-
-    def _named(self, option: str) -> _Column:
+    def named(self, option: str) -> _Column:
         """`a+b|c` means the columns a and b together, or c in a list that lacks them."""
-        places = {str(other.places[0] + 1): other.places[0] for other in self.others}
-        places |= {other.heading: other.places[0] for other in self.others if other.heading}
+        places = {k: c.places[0] for c in self.others for k in (str(c.places[0] + 1), c.heading)}
         for choice in option.split("|"):
             words = [name_key(word) for word in re.split("[+,]", choice)]
-            if places.keys() >= set(words):
-                return _Column(self.table, self.header, [places[word] for word in words])
+            if all(word and word in places for word in words):
+                return self._intact(_Column(self.table, self.header, [places[w] for w in words]))
         raise self._refusal(f"it has no column {option!r}")
 
-    def _by_header(self) -> _Column:
-        parts = self.header.name_parts()
-        single = [other for other in self.others if other.places[0] not in parts]
-        named = [c for word in _LABEL_HEADINGS for c in single if re.fullmatch(word, c.heading)]
-        unknown = [c for c in single if c not in named and not re.fullmatch(_ATTRIBUTE, c.heading)]
-        if parts:
-            named.append(_Column(self.table, self.header, parts))
-        if not named and not len(unknown) == len(self.others) == 1:
-            raise self._refusal("no heading says which column is the label")
-        label = (named or unknown)[0]
-        # A school class has folders of its own too, so they do not show it to be a person.
-        confirmed = label.heading != "class" and self._confirms(label)
-        rivals = [c for c in named if not label.count == c.count == c.links(label.keys)]
-        if confirmed or label.heading == "label":
-            finer = [c for c in rivals if c.count > label.count]
-            rivals = [c for c in finer if not (c.heading == "id" and c.numbers_rows)]
-        if not confirmed:
-            rivals += [other for other in unknown if other.is_rival_of(label)]
+    def inferred(self, palms: bool) -> _Column:
+        """The column that the header or a published layout names, if nothing speaks against it."""
+        label, others = self._by_header() if self.header.cells else self._by_position()
+        carried = carried_names(self.files, self._intact(label).keys)
+        # Row numbers would fit any file names, and a school class has a folder of its own too.
+        confirmed = len(carried) == label.count < len(self.files) and label.heading != "class"
+        rivals = [other for other in others if other.is_rival_of(label, confirmed)]
         if rivals:
-            raise self._refusal("two columns could be the label", [label, *dict.fromkeys(rivals)])
+            raise self._refusal("two columns could be the label", [label, *rivals])
+        folders = len(set(self.folders))
+        joins = label.count < folders == label.links(self.folders) and not carried
+        numbers = label.numbers_rows and 1 < folders <= label.count // 2
+        stated = re.fullmatch(LABEL_HEADING, label.heading) or len(self.others) > 1
+        doubted = not stated and (self.table.above or self.offsets != [1])
+        if (joins and doubted) or (numbers and (doubted or label.heading == "id")):
+            raise self._refusal(f"its labels do not fit the {folders} folders in its paths")
+        self._refuse_slips(label, carried)
+        for other in self.others if palms else []:
+            sides = [tuple(word[0] for word in _SIDE.findall(key)) for key in other.keys]
+            if all(sides) and label.links(sides) > label.count:
+                raise self._refusal("one label holds left and right hands, or both sides of one")
         return label
 
-    def _by_position(self, palms: bool) -> _Column:
+    def _by_header(self) -> tuple[_Column, list[_Column]]:
+        """The label, and the columns that the header does not rule out."""
+        parts = self.header.name_parts()
+        others = [other for other in self.others if other.places[0] not in parts]
+        named = [c for word in _LABEL_HEADINGS for c in others if re.fullmatch(word, c.heading)]
+        named += [_Column(self.table, self.header, parts)] if parts else []
+        if not named and (others[1:] or re.fullmatch(_ATTRIBUTE, others[0].heading)):
+            raise self._refusal("no heading says which column is the label")
+        label = (named or others)[0]
+        return label, [other for other in dict.fromkeys(named + others) if other is not label]
+
+    def _by_position(self) -> tuple[_Column, list[_Column]]:
         """`path label [client]`, `label path`, im2rec's layout or insightface's."""
-        if len(self.others) == 1:
-            return self.others[0]
-        first, second = self.others[:2]
         words = _Column(self.table, self.header, [other.places[0] for other in self.others])
-        if all(name_key(a) == name_key(b) for a, b in zip(words.keys, self.folders, strict=True)):
-            return words  # a name with the separator in it
+        first, *rest = self.others
+        if not rest or list(map(name_key, words.keys)) == list(map(name_key, self.folders)):
+            return words, []  # a name may have the separator in it
         if self.offsets == [1, 2]:
-            sites = palms or second.count < first.count or first.links(second.keys) == first.count
-            if self._confirms(first) or (sites and not second.is_rival_of(first)):
-                return first
-        indexed = self.offsets == [-2, -1] and first.numbers_rows
-        flags = set(first.keys) <= {"0", "1"} and (
-            first.count == 1 or self.table.path.suffix == ".lst"
-        )
-        aligned = flags and self.offsets[:2] == [-1, 1] and len(self.offsets) in (2, 6, 16)
-        if (indexed or aligned) and second.is_numeric:
-            return second
-        if (aligned or first.numbers_rows) and self._confirms(second):
-            return second
+            return first, rest
+        flagged = self.offsets[:2] == [-1, 1] and set(first.keys) <= {"0", "1"}
+        published = self.offsets == [-2, -1] or (flagged and len(rest) in (1, 5, 15))
+        plain = (published and rest[0].is_numeric) or carried_names(self.files, rest[0].keys)
+        if plain and (flagged or first.numbers_rows):
+            return rest[0], []
         raise self._refusal("more than one column could be the label")
 
-    def _confirms(self, label: _Column) -> bool:
-        """Whether the paths group the images as it does. Row numbers would fit any file names."""
-        return len(carried_names(self.files, label.keys)) == label.count < len(self.files)
-
-    def _refuse_lost_values(self, label: _Column) -> None:
+    def _intact(self, label: _Column) -> _Column:
         """A lost value would join people, and a comment that is a label would drop one."""
         for row in dict(zip(label.keys, self.table.rows, strict=True)).values():
             lost = set(filter(is_damaged, map(row.cell, label.places)))
             if lost - set(re.split(r"[/\\]", row.cell(self.path))):
-                problem = f"the label {min(lost)!r} in line {row.number} stands for a lost value"
-                raise self._refusal(f"{problem}. Restore it")
+                raise self._refusal(f"restore the lost label {min(lost)!r} in line {row.number}")
         for row in self.table.comments if label.places == [0] else []:
             unknown = re.match(r"#\S", row.cell(0)) and label_key(row.cell(0)[1:]) not in label.keys
             if unknown and is_image(row.cell(self.path)):
                 raise row.error("# may start a label. Put the path first, or a blank after #")
+        return label
 
-    def _refuse_misfits(self, label: _Column, palms: bool) -> None:
-        """Labels that contradict the folders, that a slip has parted, or that hold two palms."""
-        carried, folders = carried_names(self.files, label.keys), len(set(self.folders))
-        joins = label.count < folders == label.links(self.folders) and not carried
-        numbers = label.numbers_rows and 1 < folders <= label.count // 2
-        stated = re.fullmatch(_LABEL_HEADING, label.heading) or len(self.others) > 1
-        doubted = not stated and (self.table.above or self.offsets != [1])
-        if (joins and doubted) or (numbers and (doubted or label.heading == "id")):
-            raise self._refusal(f"its labels do not fit the {folders} folders in its paths")
+    def _refuse_slips(self, label: _Column, carried: dict[str, str]) -> None:
         sizes, seen = Counter(label.keys), dict[str, str]()
         for folder, key in zip(self.folders, label.keys, strict=True):
             twin = key if key in carried else seen.setdefault(_PUNCTUATION.sub("", key), key)
@@ -257,11 +246,6 @@ class _Columns:
                 twin = neighbour if (sizes[key] == 1) != (sizes[neighbour] == 1) else key
             if twin != key:
                 raise self._refusal(f"{twin!r} and {key!r} may be one label. Spell them alike")
-        for other in self.others if palms else []:
-            sides = ["".join(word[0] for word in _SIDE.findall(key)) for key in other.keys]
-            if all(sides) and label.links(sides) > label.count:
-                problem = "one label holds left and right hands, or both sides of a hand"
-                raise self._refusal(problem, [label, other])
 
     def _refusal(self, problem: str, candidates: Sequence[_Column] = ()) -> BioveilError:
         shown = ", ".join(f"`{c.name}` ({c.count:,} values)" for c in candidates or self.others)

@@ -22,7 +22,6 @@ from bioveil.errors import BioveilError
 MOST_DECODED = 20_000  # larger sets are searched for copies by their files' bytes
 _FINGERPRINTED_IMAGES = 256
 _MOST_SKIPPED_IN_A_ROW = 1000
-_NAMES_AT_ONCE = 1024
 
 
 class Faces:
@@ -60,9 +59,9 @@ class Faces:
         return os.fsdecode(self._files[index])
 
     def files(self) -> list[str]:
-        return [self.file(index) for index in range(len(self))]
+        return list(map(os.fsdecode, self._files.tolist()))
 
-    def subset(self, identities: Sequence[int]) -> Self:
+    def subset(self, identities: Iterable[int]) -> Self:
         """Those identities alone, in their present order, labelled from 0."""
         kept = sorted(identities)
         part = self.only(np.isin(self.labels, kept))
@@ -94,8 +93,7 @@ class Faces:
     def fingerprint(self) -> str:
         """A hash of every file's name and identity, and of the bytes of up to 256 files."""
         digest = hashlib.sha256(self.labels.astype("<i8").tobytes())
-        for start in range(0, len(self), _NAMES_AT_ONCE):
-            digest.update(b"\0" * bool(start) + b"\0".join(self._files[start:][:_NAMES_AT_ONCE]))
+        digest.update(b"\0".join(self._files.tolist()))
         for index in range(0, len(self), -(-len(self) // _FINGERPRINTED_IMAGES) or 1):
             with suppress(BioveilError):  # whoever reads the image skips it, or refuses
                 digest.update(self.content(index))
@@ -108,12 +106,12 @@ class Faces:
     def digests(self, decoded: bool) -> NDArray[np.uint64]:
         """A hash of each image's pixels, or else of its bytes."""
         if decoded and decoded not in self._digests:
-            self._digests[decoded] = read_digests(self.pixels, len(self))
+            self._digests[decoded] = read_digests(self._pixels, len(self))
         elif decoded not in self._digests:
             self._digests[decoded] = digests_of(self.root, self.files(), self.content, self.sources)
         return self._digests[decoded]
 
-    def pixels(self, index: int) -> bytes:
+    def _pixels(self, index: int) -> bytes:
         """Equal for identical images, whatever their format."""
         image = self.image(index)
         return repr(image.size).encode() + image.tobytes()
@@ -135,10 +133,8 @@ def packed(files: Iterable[str]) -> NDArray[np.bytes_]:
 
 def as_arrays(files_by_identity: Iterable[NDArray[np.bytes_]]) -> dict[str, Any]:
     groups = list(files_by_identity)
-    return {
-        "labels": np.repeat(np.arange(len(groups)), [len(files) for files in groups]),
-        "files": np.concatenate(groups),
-    }
+    labels = np.repeat(np.arange(len(groups)), [len(files) for files in groups])
+    return {"labels": labels, "files": np.concatenate(groups)}
 
 
 def square_pixels(image: Image.Image, size: int) -> NDArray[np.uint8]:
@@ -154,46 +150,36 @@ class Sample(TypedDict):
     image: Tensor  # uint8 (3, size, size)
     label: int
     index: int
+    asked: int  # another than `index` if that image was unreadable
     seed: int  # a hash of the pixels, which fixes the image's noise in evaluation
 
 
 class FaceDataset(Dataset[Sample]):
-    """The central square of each image, resized. `in_memory` keeps what it has decoded."""
+    """The central square of each image, resized.
 
-    def __init__(self, faces: Faces, size: int, in_memory: bool = False) -> None:
-        self.faces, self.size, self.in_memory = faces, size, in_memory
-        self._decoded: dict[int, Sample] = {}
+    In `training` the next readable image takes an unreadable one's turn, so every batch is full.
+    """
+
+    def __init__(self, faces: Faces, size: int, training: bool = False) -> None:
+        self.faces, self.size, self.training = faces, size, training
 
     def __len__(self) -> int:
         return len(self.faces)
 
-    def __getitem__(self, index: int) -> Sample:
-        if index in self._decoded:
-            return self._decoded[index]
-        pixels = square_pixels(self.faces.image(index), self.size)
-        sample = Sample(
-            image=torch.from_numpy(pixels),
-            label=int(self.faces.labels[index]),
-            index=index,
-            seed=pixel_seed(pixels),
-        )
-        if self.in_memory:
-            self._decoded[index] = sample
-        return sample
-
-
-class TrainingSample(Sample):
-    asked: int  # another than `index` if that image was unreadable
-
-
-class TrainingDataset(FaceDataset):
-    """The next readable image takes an unreadable one's turn, so that every batch is full."""
-
-    def __getitem__(self, index: int) -> TrainingSample:
-        errors = []
-        for other in range(index, index + min(len(self), _MOST_SKIPPED_IN_A_ROW)):
+    def __getitem__(self, asked: int) -> Sample:
+        for skipped in range(_MOST_SKIPPED_IN_A_ROW):
+            index = (asked + skipped) % len(self) if skipped else asked
             try:
-                return TrainingSample(**super().__getitem__(other % len(self)), asked=index)
-            except BioveilError as error:
-                errors.append(error)
-        raise BioveilError(f"{len(errors)} training images in a row are unreadable. {errors[0]}")
+                pixels = square_pixels(self.faces.image(index), self.size)
+            except BioveilError:
+                if self.training:
+                    continue
+                raise
+            image, label = torch.from_numpy(pixels), int(self.faces.labels[index])
+            return Sample(
+                image=image, label=label, index=index, asked=asked, seed=pixel_seed(pixels)
+            )
+        raise BioveilError(
+            f"{_MOST_SKIPPED_IN_A_ROW:,} training images in a row are unreadable, from "
+            f"{self.faces.place(asked)} on. `bioveil check` says why."
+        )

@@ -4,8 +4,9 @@ import io
 import os
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -58,10 +59,8 @@ def decode(content: bytes, place: str) -> Image.Image:
     try:
         with Image.open(io.BytesIO(content), formats=_FORMATS) as stored:
             if stored.width * stored.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
+                raise ValueError(f"it has over {MAX_PIXELS:,} pixels, the limit")
             return upright_rgb(stored)
-    except Image.DecompressionBombError as error:
-        raise _unreadable(place, f"it has over {MAX_PIXELS:,} pixels, the limit") from error
     except UnidentifiedImageError as error:
         raise _unreadable(place, "it is no image of a known format") from error
     except Exception as error:  # Pillow's decoders raise many kinds
@@ -126,9 +125,9 @@ def scan_tree(folder: Path, depth: int = 6) -> tuple[list[str], list[str]]:
     return images, others
 
 
-def list_tree(folder: Path, depth: int = 6) -> list[str]:
+def list_tree(folder: Path) -> list[str]:
     """The images below `folder`, relative to it. Other files are counted in a warning."""
-    images, others = scan_tree(folder, depth)
+    images, others = scan_tree(folder)
     warn_of_left_out(folder, others)
     return images
 
@@ -156,19 +155,49 @@ def with_slashes(typed: str) -> str:
     return "/" * path.startswith("/") + "/".join(p for p in path.split("/") if p not in ("", "."))
 
 
-class Finder:
-    """Looks paths up from `folder`, and lists no folder twice."""
+def folder_of(file: str) -> str:
+    return with_slashes(file).rpartition("/")[0]
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+
+def _stem(image: str) -> str:
+    return image.rpartition(".")[0]
+
+
+class Finder:
+    """Looks paths up from `folder`, and lists no folder twice. `alike` keeps to any `images`."""
+
+    def __init__(self, folder: Path, images: Collection[str] = ()) -> None:
+        self.folder, self._images = folder, images
         self._own_name = f"/{folded(folder.resolve().name)}/"
         self._listings: dict[str, dict[str, list[str]]] = {}
 
     def find(self, typed: str) -> str | None:
         """The path as it is stored. It may start above `folder`, as on another machine."""
-        return self.stored(typed) or self.stored(self.shortened(typed))
+        return self.stored(typed) or self.stored(self._shortened(typed))
 
-    def shortened(self, typed: str) -> str:
+    def alike(self, typed: str) -> list[str]:
+        """That image, or those whose paths end so. Aligned copies often have another suffix."""
+        stored = self.find(typed) if is_image(typed) else None
+        if stored and (stored in self._images or not self._images):
+            return [stored]
+        typed = folded(self._shortened(typed))
+        # LFW's lists name neither a folder nor a suffix, so its images may as well lie in one.
+        ends = [_stem(typed)] if is_image(typed) else [typed, typed.rpartition("/")[2]]
+        files = next(filter(None, map(self._by_end.get, ends)), [])
+        files = [file for file in files if folded(_stem(file)) == ends[0]] or files
+        files = [file for file in files if folded(file).endswith(typed)] or files
+        return list({_stem(file): file for file in files}.values())
+
+    @cached_property
+    def _by_end(self) -> dict[str, list[str]]:
+        index: dict[str, list[str]] = {}
+        for file in sorted(self._images or list_tree(self.folder)):
+            parts = folded(_stem(file)).split("/")
+            for start in range(len(parts)):
+                index.setdefault("/".join(parts[start:]), []).append(file)
+        return index
+
+    def _shortened(self, typed: str) -> str:
         """What follows the name of `folder` in a path, or else all of it."""
         parts = with_slashes(typed).split("/")
         after = folded("/".join(["", *parts])).rpartition(self._own_name)[2]
@@ -214,11 +243,10 @@ def data_root(root: str | None) -> Path:
 
 def locate(root: Path, option: str, relative: str) -> Path:
     """The path that `--data.OPTION` names, below `root` or absolute."""
-    path = root / Path(relative).expanduser()
-    stored = path if path.exists() else find(root, relative)
+    stored = find(root, relative)
     if stored is None or not stored.exists():
         raise BioveilError(
-            f"--data.{option} names {path}, which does not exist. Put it there, or set "
+            f"--data.{option} names {root / relative}, which does not exist. Put it there, or set "
             "--data.root or BIOVEIL_DATA to the folder that holds your data sets."
         )
     return stored

@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from bioveil import files
 from bioveil._progress import progress
 from bioveil.datamodules.formats import index_cache
-from bioveil.datamodules.formats.image_set import Faces
+from bioveil.datamodules.formats.image_set import Faces, packed
 from bioveil.errors import BioveilError
 
 PEOPLE_FORMAT = 1
@@ -62,10 +62,7 @@ class RecordFaces(Faces):
     def content(self, index: int) -> bytes:
         offset = self._offsets[np.searchsorted(self._keys, int(self.file(index)))]
         with self.root.open("rb") as file:
-            try:
-                return _split(_payload(file, int(offset)))[1]
-            except ValueError as error:
-                raise BioveilError(f"{self.place(index)} {error}. {_REMEDY}") from error
+            return _record(file, int(offset), self.place(index))[1]
 
 
 @contextmanager
@@ -89,27 +86,18 @@ def writing(path: Path) -> Iterator[Callable[[str, bytes], None]]:
 
 def _scan(path: Path, index: Path) -> dict[str, NDArray[np.int64]]:
     keys, offsets = _read_index(index)
-    labels, key, size = np.empty(len(keys), np.int64), keys[0], path.stat().st_size
-    try:
-        with path.open("rb", buffering=0) as file:
-            key = keys[offsets.argmax()]
-            _payload(file, int(offsets.max()))
-            if file.tell() < size:
-                raise ValueError(f"is the last in {index.name}, but more bytes follow")
-            key = keys[0]
-            first, image = _split(_payload(file, int(offsets[0])))
-            if key == 0 and not image:  # a header, which says where the images end
-                end = _whole(first)
-                if end < 2 or end > len(keys) or keys[end - 1] != end - 1:
-                    raise ValueError(f"promises {end - 1} images, which {index.name} lacks")
-                keys, offsets, labels = keys[1:end], offsets[1:end], labels[1:end]
-            for place in progress(range(len(keys)), f"indexing {path.name}"):
-                key = keys[place]
-                head = _payload(file, int(offsets[place]), head=True)
-                labels[place] = _whole(_split(head, head=True)[0])
-    except ValueError as error:
-        raise BioveilError(f"Record {key} of {path} {error}. {_REMEDY}") from error
-    return {"keys": keys, "offsets": offsets, "labels": labels}
+    with path.open("rb") as file:
+        _record(file, int(offsets.max()), f"the last record of {path}")
+        if file.read(1):
+            raise BioveilError(f"{path} goes on after the last record in {index.name}. {_REMEDY}")
+        end, image = _record(file, int(offsets[0]), f"the first record of {path}")
+        if keys[0] == 0 and not image:  # a header, whose label says where the images end
+            if end < 2 or end > len(keys) or keys[end - 1] != end - 1:
+                raise BioveilError(f"{index} lacks some of the {end - 1} images. {_REMEDY}")
+            keys, offsets = keys[1:end], offsets[1:end]
+        places = progress(range(len(keys)), f"indexing {path.name}")
+        labels = (_record(file, int(offsets[n]), f"record {keys[n]} of {path}")[0] for n in places)
+        return {"keys": keys, "offsets": offsets, "labels": np.fromiter(labels, np.int64)}
 
 
 def _read_index(path: Path) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
@@ -123,49 +111,32 @@ def _read_index(path: Path) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         raise BioveilError(f"{path} must have a key and an offset a line: {error}") from error
     if table.shape[1] != 2 or table.min() < 0 or any(len(np.unique(c)) < len(c) for c in table.T):
         raise BioveilError(f"{path} must list distinct keys, each with an offset of its own.")
-    keys, offsets = table[table[:, 0].argsort()].T
-    return keys.copy(), offsets.copy()
+    keys, offsets = table[table[:, 0].argsort()].T.copy()
+    return keys, offsets
 
 
-def _payload(file: BinaryIO, offset: int, head: bool = False) -> bytes:
-    """With `head`, only as much as holds the first label."""
+def _record(file: BinaryIO, offset: int, place: str) -> tuple[int, bytes]:
+    """The first label, and the image."""
     file.seek(min(offset, 1 << 42))
-    parts: list[bytes] = []
-    total = 0
-    while True:
+    parts, total, kind = list[bytes](), 0, _FIRST
+    while kind in (_FIRST, _MIDDLE):
         start = file.read(8)
-        if len(start) < 8:
-            raise ValueError("lies past the file's end")
         kind, length = divmod(int.from_bytes(start[4:], "little"), 1 << 29)
         if start[:4] != _MAGIC or kind not in ((_MIDDLE, _LAST) if parts else (_WHOLE, _FIRST)):
-            raise ValueError("does not start as a record does")
+            raise BioveilError(f"Cannot find {place}. {_REMEDY}")
         total += length + 4
         if total > MAX_RECORD_BYTES:
-            raise ValueError(f"is over {MAX_RECORD_BYTES >> 20} MiB, the limit for a record")
-        if head and kind == _WHOLE:
-            return file.read(min(length, _HEADER.size + 4))
+            raise BioveilError(f"Cannot read {place}: it is over {MAX_RECORD_BYTES >> 20} MiB.")
         parts.append(file.read(length + -length % 4)[:length])
-        if len(parts[-1]) < length:
-            raise ValueError("is cut off by the file's end")
-        if kind in (_WHOLE, _LAST):
-            return _MAGIC.join(parts)  # a writer splits a payload where it holds the magic
-
-
-def _split(payload: bytes, head: bool = False) -> tuple[float, bytes]:
-    """The first label, and the image."""
-    if len(payload) < _HEADER.size:
-        raise ValueError("is too short for its header")
-    flag, label, *_ = _HEADER.unpack_from(payload)
-    start = _HEADER.size + 4 * (min(flag, 1) if head else flag)
-    if len(payload) < start:
-        raise ValueError("is too short for its labels")
-    return struct.unpack_from("<f", payload, _HEADER.size)[0] if flag else label, payload[start:]
-
-
-def _whole(label: float) -> int:
+    payload = _MAGIC.join(parts)  # a writer splits a payload where it holds the magic
+    flag, label, *_ = _HEADER.unpack_from(payload.ljust(_HEADER.size))
+    if len(start) < 8 or len(payload) < max(total - 4, _HEADER.size + 4 * flag):
+        raise BioveilError(f"Cannot read {place}: it is cut short. {_REMEDY}")
+    if flag:
+        (label,) = struct.unpack_from("<f", payload, _HEADER.size)
     if not (0 <= label < 1 << 31 and label.is_integer()):
-        raise ValueError(f"has the label {label}, which is no class number")
-    return int(label)
+        raise BioveilError(f"The label {label} in {place} is no class number. {_REMEDY}")
+    return int(label), payload[_HEADER.size + 4 * flag :]
 
 
 class _Array:
@@ -224,19 +195,16 @@ class BinFaces(Faces):
     labelled = False
 
     def __init__(self, path: Path) -> None:
-        images, mated = _load(path)
+        self._images, mated = _load(path)
         self.mated, self.sources = np.array(mated, dtype=bool), (path,)
-        # Two arrays, since a worker that touches a list of objects copies its pages.
-        self._ends = np.cumsum([0, *map(len, images)])
-        self._bytes = np.frombuffer(b"".join(images), np.uint8)
-        names = np.array([f"{n // 2 + 1}{'ab'[n % 2]}" for n in range(len(images))], dtype="S")
-        super().__init__(path, [], np.zeros(len(images), np.int64), names)
+        names = packed(f"{pair + 1}{side}" for pair in range(len(mated)) for side in "ab")
+        super().__init__(path, [], np.zeros(len(names), np.int64), names)
 
     def place(self, index: int) -> str:
         return f"image {self.file(index)} of {self.root}"
 
     def content(self, index: int) -> bytes:
-        return self._bytes[self._ends[index] : self._ends[index + 1]].tobytes()
+        return self._images[index]
 
 
 def _load(path: Path) -> tuple[list[bytes], list[int]]:
@@ -248,26 +216,16 @@ def _load(path: Path) -> tuple[list[bytes], list[int]]:
     except BioveilError as error:
         raise BioveilError(f"{path} is refused, and nothing in it was run: {error}.") from error
     except Exception as error:  # a damaged pickle can raise nearly anything
-        raise BioveilError(
-            f"{path} is damaged, or no verification file ({type(error).__name__}). Copy it again."
-        ) from error
+        raise BioveilError(f"{path} is damaged, or no verification file. Copy it again.") from error
     images = [_content(image) for image in stored] if isinstance(stored, list | tuple) else []
     flags = _content(flags)
     mated = list(flags) if isinstance(flags, list | tuple | bytes) else []
-    if not (
-        mated
-        and len(images) == 2 * len(mated)
-        and all(isinstance(image, bytes) for image in images)
-        and all(isinstance(flag, int) and flag in (0, 1) for flag in mated)
-    ):
-        raise BioveilError(
-            f"{path} must hold two encoded images and one boolean for each pair, and has "
-            f"{len(images)} and {len(mated)} entries."
-        )
+    encoded = all(isinstance(image, bytes) for image in images)
+    booleans = all(isinstance(flag, int) and flag in (0, 1) for flag in mated)
+    if not (encoded and booleans and len(images) == 2 * len(mated) > 0):
+        raise BioveilError(f"{path} must hold two encoded images and one boolean for each pair.")
     if sum(map(len, images)) > MAX_BIN_BYTES:  # a pickle can repeat an image at no cost
-        raise BioveilError(
-            f"{path} has over {MAX_BIN_BYTES >> 30} GiB of images, which is the limit."
-        )
+        raise BioveilError(f"{path} has over {MAX_BIN_BYTES >> 30} GiB of images, the limit.")
     return images, mated
 
 

@@ -4,7 +4,6 @@ import csv
 import itertools
 import re
 import sys
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,11 +14,11 @@ from numpy.typing import NDArray
 
 from bioveil.datamodules.formats.images import SUFFIXES, is_image
 from bioveil.errors import BioveilError
-from bioveil.names import name_key
+from bioveil.names import folded, name_key
 
 LIST_SUFFIXES = ".csv", ".tsv", ".txt", ".lst"
 MAX_BYTES, MAX_NUMBERS_BYTES = 256 << 20, 1 << 30
-_SAMPLE_BYTES, _SAMPLE_LINES, _CHARACTERS_AT_ONCE = 1 << 16, 400, 1 << 20
+_SAMPLE_BYTES, _SAMPLE_LINES = 1 << 16, 400
 _NUMBER = re.compile(r"[-+]?\d[\d.,eE+-]*")
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "cp1251", "gb18030", "cp932"]
 # The last two are runs of blanks, with and without blanks in the path that starts a line.
@@ -32,7 +31,7 @@ _DAMAGE = re.compile(
     rf"""{_ERROR} | \#{{4,}} | nan|NaN|NA|<NA>|None|NULL|null | (?i:n/a|unknown) | -1?(\.0)?
     | \d([.,]\d{{1,14}})?E\+\d\d | \d\.\d{{1,14}}e\+[1-9]\d   # a long number, rounded
     | \d\d?-[A-Z][a-z]{{2}}                               # taken for a date
-    | [?\s]+ | .*\ufffd.*                                 # letters that the encoding lacked
+    | .*[?\ufffd].*                                      # letters that the encoding lacked
     """,
     re.VERBOSE,
 )
@@ -61,16 +60,14 @@ class Row(NamedTuple):
 
     def name_parts(self) -> list[int]:
         """Where this header has the parts of a name, as `name` and `surname`. Two or more."""
-        parts = self.columns(_NAME_PART)
-        if len(parts) == 1:
-            parts = sorted(parts + self.columns("name"))
-        return parts if len(parts) > 1 else []
+        choices = self.columns(_NAME_PART), self.columns(f"{_NAME_PART}|name")
+        return next((parts for parts in choices if len(parts) > 1), [])
 
     def error(self, problem: str) -> BioveilError:
-        return BioveilError(f"{self.path}, line {self.number}, read as {self}: {problem}.")
+        return BioveilError(f"{self.path}, {self}: {problem}.")
 
     def __str__(self) -> str:
-        return str(self.cells)[:160]
+        return f"line {self.number}: {str(self.cells)[:160]}"
 
 
 class Table(NamedTuple):
@@ -94,8 +91,7 @@ class Table(NamedTuple):
         return sorted({n for row in self.rows for n, cell in enumerate(row.cells) if cell})
 
     def error(self, problem: str) -> BioveilError:
-        first = [*self.above[-2:], *self.rows[:3]]
-        shown = "".join(f"\n  line {row.number}: {row}" for row in first)
+        shown = "".join(f"\n  {row}" for row in self.above[-2:] + self.rows[:3])
         return BioveilError(f"{self.path}: {problem}. Its first lines were read as{shown}")
 
 
@@ -119,7 +115,7 @@ def read_table(
         raise BioveilError(f"The list {path} does not exist.")
     if not sample and path.stat().st_size > MAX_BYTES:
         raise BioveilError(f"{path} is over {MAX_BYTES >> 20} MiB, the limit for a list.")
-    encoding = _encoding(path, _SAMPLE_BYTES if sample else MAX_BYTES)
+    encoding = _encoding(path, sample)
 
     def rows(separator: str, count: int | None) -> Iterator[Row]:
         with path.open(encoding=encoding, errors="replace") as file:
@@ -134,8 +130,7 @@ def read_table(
     table = Table(path, encoding, separator[-1], [], [], [])
     for row in rows(separator, wanted):
         fields = row.fields
-        inner_lines = "".join(fields).split("\n")[1:]
-        if any(score(line.split(table.separator)) > 1 for line in inner_lines):
+        if any(score(line.split(separator[-1])) > 1 for line in "".join(fields).split("\n")[1:]):
             raise row.error("a quotation mark is not closed, and takes in the next lines")
         hashed = fields[0].startswith("#") and not re.fullmatch(_ERROR, fields[0])
         if hashed and not (is_data and is_data(fields)):
@@ -144,13 +139,13 @@ def read_table(
             table.above.append(row)
         elif not table.above or row.cells != table.above[-1].cells:  # joined lists repeat a header
             table.rows.append(row)
-    if not table.above and not table.rows and not table.comments:
+    if not (table.above or table.rows or table.comments):
         raise BioveilError(f"The list {path} is empty.")
     return table
 
 
 def read_numbers(path: Path, count: int, form: str, named: bool = False) -> NDArray[Any]:
-    """Each line's `count` finite `numbers`, after the name of a `file` if `named`.
+    """Each line's `count` `numbers`, after the name of a `file` if `named`.
 
     15 million lines are too many to hold as rows of strings. `form` describes a line.
     """
@@ -160,50 +155,45 @@ def read_numbers(path: Path, count: int, form: str, named: bool = False) -> NDAr
         data = [is_image(cell) or bool(_NUMBER.fullmatch(cell)) for cell in cells]
         return (data[0] or sum(data) > 1) * (1 + (len(cells) == count + named))
 
-    def parsed(lines: list[str]) -> NDArray[Any] | None:
-        text = "".join(lines).replace(table.separator, " ").replace('"', " ").replace("\ufeff", "")
-        if table.separator in ";\t":
-            text = text.replace(",", ".")  # a spreadsheet's decimal comma
-        try:
-            with warnings.catch_warnings(action="ignore"):  # of lines that are all blank
-                part = np.loadtxt(text.split("\n"), kind, comments=None, ndmin=1)
-        except ValueError:
-            return None
-        return part if np.isfinite(part["numbers"]).all() else None
-
     # Among the data `#` starts no comment, or a spreadsheet's #N/A would hide its line.
     table = read_table(path, score, lambda cells: score(cells) > 1, sample=True)
-    if path.stat().st_size > MAX_NUMBERS_BYTES:
-        raise BioveilError(f"{path} is over {MAX_NUMBERS_BYTES >> 20} MiB, the limit.")
     if not table.rows:
         raise table.error(f"each line needs {form}")
+    if path.stat().st_size > MAX_NUMBERS_BYTES:
+        raise BioveilError(f"{path} is over {MAX_NUMBERS_BYTES >> 20} MiB, the limit.")
+    number, line = table.rows[0].number - 1, ""
+
+    def plain(lines: Iterable[str]) -> Iterator[str]:
+        nonlocal number, line
+        for line in itertools.islice(lines, number, None):
+            number += 1
+            text = line.replace(table.separator, " ").replace('"', " ").lstrip("\ufeff")
+            yield text if table.separator == " " else text.replace(",", ".")  # a decimal comma
+
     kind = np.dtype([("file", object)] * named + [("numbers", float, (count,))])
-    number, parts = table.rows[0].number, []
-    with path.open(encoding=table.encoding, errors="replace") as file:
-        list(itertools.islice(file, number - 1))
-        while lines := file.readlines(_CHARACTERS_AT_ONCE):
-            part = parsed(lines)
-            if part is None:
-                bad = next(n for n, line in enumerate(lines) if parsed([line]) is None)
-                raise BioveilError(
-                    f"{path}, line {number + bad}, is {lines[bad].strip()[:120]!r}: expected "
-                    f"{form}. Restore the original list."
-                )
-            parts.append(part)
-            number += len(lines)
-    return np.concatenate(parts)
+    try:
+        with path.open(encoding=table.encoding, errors="replace") as file:
+            return np.loadtxt(plain(file), kind, comments=None, ndmin=1)
+    except ValueError as error:
+        raise Row(path, number, [line.strip()]).error(f"expected {form}. Restore it") from error
 
 
-def _encoding(path: Path, size: int) -> str:
+def _encoding(path: Path, sample: bool) -> str:
     with path.open("rb") as file:
-        content = file.read(min(size, path.stat().st_size))
+        content = file.read(_SAMPLE_BYTES if sample else None)
     # Paths and codes are no prose, so the library may not turn an encoding down as untidy.
     matches = charset_normalizer.from_bytes(
         content, cp_isolation=_ENCODINGS, threshold=100, preemptive_behaviour=False
     )
-    if not matches or (b"\0" in content and not matches[0].bom):
+    match = min(matches, key=lambda match: not match.encoding.startswith("utf"), default=None)
+    if match is None or (b"\0" in content and not match.bom):
         raise BioveilError(f"{path} is not text in an encoding that is known. Save it as UTF-8.")
-    return min(matches, key=lambda match: not match.encoding.startswith("utf")).encoding
+    if not sample and not match.encoding.startswith("utf"):
+        # A code page is a guess. Under a wrong one, two names may seem to differ only in case.
+        words = {w.lower() if w.isascii() else w for w in re.split('[\t\r\n ,;|"]', str(match))}
+        if len(set(map(folded, words))) < len(words):
+            raise BioveilError(f"Two names in {path} merge in {match.encoding}. Save it as UTF-8.")
+    return match.encoding
 
 
 def _split(path: Path, lines: Iterable[str], separator: str) -> Iterator[Row]:

@@ -14,7 +14,6 @@ import torch.nn.functional as F
 from foreign_models import write_onnx
 
 from bioveil import api
-from bioveil.datamodules.formats import lists
 from bioveil.datamodules.formats.image_set import FaceDataset
 from bioveil.datamodules.layouts import index_faces
 from bioveil.errors import BioveilError
@@ -147,16 +146,17 @@ def line(number, text):
     [
         ("face_tid_mid", lambda lines: lines[:-1], "where ijbc_face_tid_mid.txt has none"),
         ("face_tid_mid", lambda lines: lines[::-1], "has 1.png where ijbc_face_tid_mid.txt"),
-        ("face_tid_mid", line(1, "1.png"), "line 1, is '1.png'"),
+        ("face_tid_mid", line(1, "1.png"), r"line 1: \['1.png'"),
         ("face_tid_mid", line(1, "1.png 1000 0.5"), "0.5 for a template or medium"),
-        ("name_5pts_score", line(3, "3.png" + " nan" * 11), "line 3, is '3.png nan"),
-        ("name_5pts_score", line(3, "3.png" + " 1" * 11), "3.png needs landmarks that lie apart"),
+        ("name_5pts_score", line(3, "3.png" + " nan" * 11), "3.png without distinct landmarks"),
+        ("name_5pts_score", line(3, "3.png" + " 1" * 11), "3.png without distinct landmarks"),
         ("name_5pts_score", line(3, "3.png 1 2 3 4 5 6 7 8 9 10 99"), "a score from 0 to 1"),
-        ("template_pair_label", line(400, "1000 99"), "line 400, is '1000 99'"),
-        ("template_pair_label", line(1, "#N/A 993 1"), "line 1, is '#N/A 993 1'"),
-        ("template_pair_label", line(9, "#N/A 993 1"), "line 9, is '#N/A 993 1'"),
-        ("template_pair_label", line(1, "1000 x 1"), "line 1, is '1000 x 1'"),
+        ("template_pair_label", line(400, "1000 99"), r"line 400: \['1000 99'"),
+        ("template_pair_label", line(1, "#N/A 993 1"), r"line 1: \['#N/A 993 1'"),
+        ("template_pair_label", line(9, "#N/A 993 1"), r"line 9: \['#N/A 993 1'"),
+        ("template_pair_label", line(1, "1000 x 1"), r"line 1: \['1000 x 1'"),
         ("template_pair_label", line(9, "1000 5000 0"), "`1000 5000 0`, and .* lacks its"),
+        ("template_pair_label", line(9, "1000 nan 0"), "`1000 nan 0`, and .* lacks its"),
         ("template_pair_label", line(9, "1000 979 2"), "neither 1 nor 0"),
         ("template_pair_label", line(9, "1000 1000 1"), "a template with itself"),
         ("template_pair_label", line(1, "1000 993 0"), "`1000 993 0`, though its mated"),
@@ -164,8 +164,7 @@ def line(number, text):
         ("template_pair_label", lambda _: ["<html>"], "each line needs two templates"),
     ],
 )
-def test_a_damaged_list_is_refused(root, end, change, message, monkeypatch):
-    monkeypatch.setattr(lists, "_CHARACTERS_AT_ONCE", 1000)
+def test_a_damaged_list_is_refused(root, end, change, message):
     with pytest.raises(BioveilError, match=message):
         index_faces(edited(root, end, change))
 

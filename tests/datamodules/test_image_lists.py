@@ -246,6 +246,7 @@ def test_plain_columns_give_the_people(header, line):
         ("file,label,person", "{file},{room},{who}", 2, "all", "person"),
         ("", "{file},{first},{last}", 2, "all", "2+3"),
         ("", "{file},{n},p{who}", 2, "all", 3),
+        ("", "{file},{side},p{who}", 2, "all", 3),
     ],
 )
 def test_rival_columns_are_shown_and_the_option_chooses(header, line, shots, folder, column):
@@ -265,7 +266,9 @@ def test_folders_confirm_a_label_against_another_column():
         read_entries(staff("file,id,name", line))
 
 
-@pytest.mark.parametrize("lost", ["#REF!", "4.5E+12", "4,51E+15", "nan", "-1", "??", "3-Mar"])
+@pytest.mark.parametrize(
+    "lost", ["#REF!", "4.5E+12", "4,51E+15", "nan", "-1", "??", "Nguy?n", "3-Mar"]
+)
 @pytest.mark.parametrize("line", ["{file};{who}", "{who};{file}"])
 def test_a_lost_value_is_no_label(lost, line):
     path = staff("", line)
@@ -304,6 +307,25 @@ def test_a_list_keeps_its_letters_in_any_usual_encoding(encoding, names):
     text = "".join(f"{n}.png;{name}\r\n" for n, name in enumerate(names))
     Path("list.csv").write_bytes(f"path;label\r\n{text}".encode(encoding))
     assert {entry.label for entry in read_entries(Path("list.csv"))} == set(names)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "names"),
+    [
+        ("cp949", ["김민이", "김민인", "김민익", "김민자", "김민종"]),
+        ("cp866", ["Александр", "Александра"]),
+        ("cp1250", ["Paweł", "Pawe3", "Šárka"]),
+        ("mac_roman", ["René", "Renû"]),
+    ],
+)
+def test_another_code_page_never_merges_two_people(encoding, names):
+    Path("0.png").touch()
+    text = "".join(f"{n}.png;{name}\r\n" for n, name in enumerate(names))
+    Path("list.csv").write_bytes(f"path;label\r\n{text}".encode(encoding))
+    try:
+        assert count(Path("list.csv"), label_column="label") == len(names)
+    except BioveilError as error:
+        assert "Save it as UTF-8" in str(error)  # noqa: PT017
 
 
 def test_an_open_quotation_mark_swallows_no_lines(folder):

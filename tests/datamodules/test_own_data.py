@@ -9,7 +9,7 @@ from zlib import compress, crc32
 
 import numpy as np
 import pytest
-from fakes import SMALL_PALMS, write_image, write_lfw, write_people
+from fakes import SMALL_PALMS, write_cfp, write_image, write_lfw, write_people
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -70,11 +70,11 @@ def test_spaces_may_separate_a_list():
         ("a.png,1\na.png,2", "line 2.*another label"),
         ("a.png,1\nb.pn", "line 2.*expected an image's path"),
         ("a.pgn,1\na.png,1", "line 1.*expected an image's path"),
-        ("a.png,Ash\nb.png,Ash,A", "more than one column could be the label"),
+        ("a.png,Ash\nb.png,Ash,A", "two columns could be the label"),
         ("path,label\na.png,Ash,A", "line 2.*more columns"),
         ("path,id,name\na.png,1,Ash\nb.png,2,Ash", "two columns could be the label"),
         ("elsewhere/a.png,1", "Paths start at"),
-        ("path,label", "lists no image"),
+        ("path,label", "lists no images"),
     ],
 )
 def test_an_ambiguous_list_names_the_cause(text, message):
@@ -267,6 +267,15 @@ def test_a_folder_is_indexed_once_and_again_when_it_changes(monkeypatch):
     assert indexed() == (["Ash", "Birch"], 5, 5)
     next(index_cache.folder().iterdir()).write_text("damaged")
     assert indexed() == (["Ash", "Birch"], 5, 6)
+
+
+def test_an_image_added_to_a_pose_of_cfp_renews_the_index(monkeypatch):
+    monkeypatch.setattr(index_cache, "LEAST_IMAGES", 1)
+    monkeypatch.setattr(index_cache, "_SETTLED_NS", 0)
+    root = write_cfp(Path("cfp"))
+    assert len(index_faces(root)) == 50
+    write_image(root / "Data/Images/001/profile/09.jpg", 0)
+    assert len(index_faces(root)) == 51
 
 
 def test_any_changed_image_is_noticed_and_an_unchanged_set_is_read_once(monkeypatch):

@@ -3,10 +3,12 @@ import json
 import shutil
 from pathlib import Path
 
+import pytest
 from fakes import write_cfp, write_image, write_lfw, write_people
 from formats import python2_bin, write_rec
 
 from bioveil.cli import main
+from bioveil.datamodules.formats.images import is_image
 from bioveil.preparation.inventory import check
 
 
@@ -62,3 +64,25 @@ def test_check_reads_the_palm_trees_and_lists_that_fit_reads():
     for path, *options in ["iitd"], ["visits"], ["hands.csv", "id+hand", "folders"]:
         (record,) = check(Path(path), *options)["sets"]
         assert (record["identities"], record["images"], record["error"]) == (6, 18, None)
+
+
+def test_a_refused_list_in_a_folder_is_reported_and_landmarks_are_no_list(refused):
+    for number in range(4):
+        write_image(Path(f"staff/photos/{number}.png"), number)
+    lines = (f"photos/{n}.png,Ann,E{n // 2}\n" for n in range(4))
+    Path("staff/list.csv").write_text("photo,name,employee_id\n" + "".join(lines))
+    Path("staff/points.txt").write_text("photos/0.png 1 2 3 4 5 6 7 8 9 10\n")
+    assert "Cannot be used as it is: staff/list.csv." in refused("check", "staff")
+    listed = check(Path("staff"), "employee_id")["sets"][0]
+    assert (listed["identities"], listed["error"]) == (2, None)
+
+
+@pytest.mark.parametrize(("name", "kind"), [("lfw_unaligned", "faces"), ("tongji_hands", "palms")])
+def test_whole_photos_and_hands_are_reported_as_fit_refuses_them(benchmarks, name, kind):
+    photos = sorted(path for path in benchmarks(name).rglob("*.*") if is_image(path.name))
+    for number, photo in enumerate(photos[:4], 1):
+        folder = Path("set", "session1" if kind == "palms" else "Ash")
+        folder.mkdir(parents=True, exist_ok=True)
+        shutil.copy(photo, folder / f"{number:05}{photo.suffix}")
+    (record,) = check(Path("set"))["sets"]
+    assert f"`bioveil prepare {kind} set " in record["error"]

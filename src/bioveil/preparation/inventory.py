@@ -9,16 +9,15 @@ from typing import Any, NamedTuple, cast, get_args
 
 from tabulate import tabulate
 
-from bioveil.datamodules.formats.image_lists import LabelColumn, read_entries
+from bioveil.datamodules import layouts
+from bioveil.datamodules.formats import image_lists, pair_lists
+from bioveil.datamodules.formats.image_lists import LabelColumn
 from bioveil.datamodules.formats.image_set import Faces
-from bioveil.datamodules.formats.images import find, list_folder, list_tree
-from bioveil.datamodules.formats.index_cache import UNREADABLE, read_digests
+from bioveil.datamodules.formats.images import Finder, find, is_image, list_folder, list_tree
+from bioveil.datamodules.formats.index_cache import UNREADABLE
 from bioveil.datamodules.formats.lists import is_list
-from bioveil.datamodules.formats.pair_lists import PairedFaces, crossed_list, listed_pairs
-from bioveil.datamodules.formats.trials import holds_pairs
 from bioveil.datamodules.identities import are_names, find_overlap
-from bioveil.datamodules.layouts import TemplateFaces, defining_lists, ijb_names, index_faces
-from bioveil.datamodules.palm.layouts import Layout, layout_of_tree, read_shots
+from bioveil.datamodules.palm.layouts import Layout, layout_of_tree, read_shots, require_rois
 from bioveil.errors import BioveilError
 
 CHECK_FORMAT = 1
@@ -59,23 +58,26 @@ def _recognise(path: Path, depth: int = 4) -> Iterator[tuple[Path, str]]:
     """Each set at or below `path`, with its kind. A palm set's is its --data.layout."""
     if not path.is_dir():
         if is_list(path):
-            yield path, "pair list" if holds_pairs(path) else "image list"
+            yield path, "pair list" if pair_lists.holds_pairs(path) else "image list"
         elif path.suffix.lower() in _FILE_KINDS:
             yield path, _FILE_KINDS[path.suffix.lower()]
         return
     images, folders = list_folder(path)
     kind = _kind(path, images, folders)
-    lists = [] if crossed_list(path) else defining_lists(path)
+    lists = [] if pair_lists.crossed_list(path) else pair_lists.defining_lists(path)
     for listed in lists:
         yield listed, "pair list"
         # The folders that the pairs do not name may hold other sets.
         with suppress(BioveilError):  # which is reported with the list
-            paired = {file.partition("/")[0] for file in PairedFaces(path, [listed]).files()}
+            files = pair_lists.PairedFaces(path, [listed]).files()
+            paired = {file.partition("/")[0] for file in files}
             folders = [folder for folder in folders if folder not in paired]
     if kind and not lists:
         yield path, kind
     for file in sorted(path.glob("[!.]*.*")):
-        if file.suffix.lower() in _FILE_KINDS or (not kind and _holds_labels(file)):
+        if file.suffix.lower() in _FILE_KINDS or (
+            kind in (None, *_UNLABELLED) and _holds_labels(file)
+        ):
             yield from _recognise(file)
     if (lists or not kind) and depth:
         for folder in folders:
@@ -85,9 +87,9 @@ def _recognise(path: Path, depth: int = 4) -> Iterator[tuple[Path, str]]:
 def _kind(path: Path, images: list[str], folders: list[str]) -> str | None:
     if find(path, "Data/Images"):
         return "CFP"
-    if ijb_names(path):
+    if layouts.ijb_names(path):
         return "IJB"
-    if crossed_list(path):
+    if pair_lists.crossed_list(path):
         return "CALFW or CPLFW"
     if find(path, "groundTruth") and find(path, "images"):
         return "BSDS500"
@@ -104,9 +106,16 @@ def _kind(path: Path, images: list[str], folders: list[str]) -> str | None:
 
 
 def _holds_labels(path: Path) -> bool:
-    """A folder's other text files, such as lists of landmarks, are no sets."""
+    """Whether it is meant to say who is who, even if it is refused. Landmarks are no labels."""
+    if not is_list(path) or pair_lists.holds_pairs(path):
+        return False
     with suppress(BioveilError):
-        return is_list(path) and bool(read_entries(path))
+        finder = Finder(path.parent)
+        table = image_lists.image_table(path, finder, sample=True)
+        headed = table.header(image_lists.LABEL_HEADING).cells
+        if headed or (not table.above and len(table.filled()) in (2, 3)):
+            return any(is_image(cell) and finder.find(cell) for r in table.rows for cell in r.cells)
+        return bool(image_lists.read_entries(path))
     return False
 
 
@@ -122,20 +131,23 @@ def _examine(path: Path, kind: str, label_column: LabelColumn) -> _Set:
             images = Faces.grouped(folder, {"": [shot.file for shot in shots]})
             record["identities"] = len({shot.palm for shot in shots})
             record["kind"] = f"{kind} palms, clients {' '.join(sorted({s.client for s in shots}))}"
+            require_rois(folder, shots)
         else:
-            images = index_faces(path, label_column)
+            images = layouts.index_faces(path, label_column)
             names = images.names
             record |= {"identities": len(images.folders) or None, "named": are_names(names)}
-            if isinstance(images, TemplateFaces):
+            if isinstance(images, layouts.TemplateFaces):
                 record["pairs"] = len(images.templates.mated)
             else:
-                record["pairs"] = sum(len(p.mated) for p in listed_pairs("", images).values())
+                protocols = pair_lists.listed_pairs("", images).values()
+                record["pairs"] = sum(len(pairs.mated) for pairs in protocols)
+            layouts.require_crops(images)
     except BioveilError as error:
         record["error"] = str(error)
     if images is None:
         return _Set(record, [], set())
     by_digest = defaultdict(list)
-    for index, digest in enumerate(read_digests(images.pixels, len(images)).tolist()):
+    for index, digest in enumerate(images.digests(decoded=True).tolist()):
         by_digest[digest].append(index)
     for index in by_digest.pop(UNREADABLE, []):
         try:
