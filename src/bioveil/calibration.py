@@ -101,12 +101,10 @@ def tail_of(templates: Tensor, identities: Tensor, compare: Compare = cosine) ->
     return Tail(pairs, len(excess) / pairs, float(highest[-1]), scale, bounded)
 
 
-def threshold(
-    templates: Tensor, identities: Tensor, fmr: float, compare: Compare = cosine
-) -> float:
+def threshold(rows: Tensor, identities: Tensor, fmr: float, compare: Compare = cosine) -> float:
     """The score that at most the share `fmr` of the non-mated pairs exceed."""
     non_mated = (identities[:, None] != identities).triu()
-    return exceeded_by(compare(templates, templates)[non_mated], fmr)
+    return exceeded_by(compare(rows, rows)[non_mated], fmr)
 
 
 def exceeded_by(scores: Tensor, fmr: float) -> float:

@@ -42,17 +42,15 @@ class PalmCutter:
 
     def _cut(self, photo: Image.Image) -> Image.Image | str:
         small = shrunk(photo, _SEARCH_SIDE)
-        rgb = np.asarray(small, float)
-        hand = _hand(rgb)
-        if not 0.03 < hand.mean() < 0.9 or _contrast(rgb, hand) < _LEAST_CONTRAST:
+        hand = _hand(np.asarray(small, float))
+        if hand is None:
             return "no hand stands out from a plain background"
         valleys = _outer_valleys(hand)
         if valleys is None:
             return "three valleys between spread fingers were not found"
         wanted = 0.5 + (np.array([-0.5, 0.5]) - 1j * _DEPTH) / _SIDE + 0.5j
-        return crop(
-            photo, enlarged(valleys, small, photo), wanted * self.size - 0.5 - 0.5j, self.size
-        )
+        points = enlarged(valleys, small, photo)
+        return crop(photo, points, wanted * self.size - 0.5 - 0.5j, self.size)
 
 
 def are_whole_hands(images: Sequence[Image.Image]) -> bool:
@@ -79,23 +77,23 @@ def _rim_colour(rgb: NDArray[np.float64]) -> NDArray[np.float64]:
     return np.asarray(np.median(np.concatenate([rgb[0], rgb[-1], rgb[:, 0], rgb[:, -1]]), 0))
 
 
-def _hand(rgb: NDArray[np.float64]) -> Mask:
+def _hand(rgb: NDArray[np.float64]) -> Mask | None:
     """The largest region that Otsu's threshold sets apart from the colour of the photo's rim."""
-    rgb = ndimage.gaussian_filter(rgb, (1, 1, 0))
+    smooth = ndimage.gaussian_filter(rgb, (1, 1, 0))
     # The logarithm lifts the fingers, which a lamp aimed at the palm leaves dim.
-    levels = np.log(_NOISE + np.linalg.norm(rgb - _rim_colour(rgb), axis=2))
+    levels = np.log(_NOISE + np.linalg.norm(smooth - _rim_colour(smooth), axis=2))
     counts, edges = np.histogram(levels, 128)
     share, mass = np.cumsum(counts)[:-1] / levels.size, np.cumsum(counts * edges[:-1]) / levels.size
     between = (mass[-1] * share - mass[:-1]) ** 2 / np.maximum(share * (1 - share), 1e-9)
     regions, _ = ndimage.label(levels > edges[1 + between.argmax()])
     largest = np.bincount(regions.ravel(), minlength=2)[1:].argmax() + 1
-    return np.asarray(ndimage.binary_fill_holes(regions == largest))
-
-
-def _contrast(rgb: NDArray[np.float64], hand: Mask) -> float:
-    """How far the hand's colour lies from the rim's, in units of the background's own spread."""
+    hand = np.asarray(ndimage.binary_fill_holes(regions == largest))
+    if not 0.03 < hand.mean() < 0.9:
+        return None
+    # How far the hand's colour lies from the rim's, in units of the background's own spread.
     distances = np.linalg.norm(rgb - _rim_colour(rgb), axis=2)
-    return float(np.median(distances[hand]) / (3 + np.percentile(distances[~hand], 75)))
+    contrast = np.median(distances[hand]) / (3 + np.percentile(distances[~hand], 75))
+    return hand if contrast >= _LEAST_CONTRAST else None
 
 
 def _outer_valleys(hand: Mask) -> Points | None:

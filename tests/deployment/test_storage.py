@@ -314,18 +314,9 @@ def test_a_disk_that_fills_at_any_point_loses_nothing(command):
         assert stored_keys(gallery.key_file()) == keys
         assert not [*Path().glob("again"), *Path().glob(".*.tmp*")]
     assert len(messages) > 2
-    assert not list(Path().glob("*.db-*"))
+    assert not list(Path().glob("*.db-journal"))
     assert all("repeat the command" in each for each in messages)
     assert recognised(result, [*NAMES, "Dune"]) == expected
-
-
-def test_only_a_spent_list_of_journals_is_cleared_away():
-    gallery = enrol("a.db")
-    Path("other-journal").touch()
-    Path("a.db-mj0A0A0A900").write_bytes(b"gone-journal\0")
-    Path("a.db-mj0B0B0B900").write_bytes(b"gone-journal\0other-journal\0")
-    gallery.revoke(["Ash"])
-    assert [path.name for path in Path().glob("a.db-*")] == ["a.db-mj0B0B0B900"]
 
 
 def test_revoking_everyone_takes_steps_in_proportion(monkeypatch):

@@ -106,10 +106,9 @@ def _enroll(options: argparse.Namespace) -> None:
     from bioveil.deployment.embedder import by_person
     from bioveil.protection import PolyProtect, SignProjection
 
-    scheme = {"polyprotect": PolyProtect, "signs": SignProjection}.get(options.protection)
-    protection = scheme() if scheme else None
+    protection = {"polyprotect": PolyProtect(), "signs": SignProjection()}.get(options.protection)
     if options.overlap is not None:
-        if scheme is SignProjection:
+        if options.protection == "signs":
             raise BioveilError("--overlap is PolyProtect's, so leave it out with signs.")
         protection = PolyProtect(overlap=options.overlap)
     people = by_person(options.photos, options.name, options.label_column)
@@ -134,14 +133,13 @@ def _match(options: argparse.Namespace) -> None:
         raise BioveilError(f"--csv would overwrite {options.csv}. Choose another file.")
     matches, note = (_ask_server if options.server else _ask_gallery)(options, photos)
     table = [["photo", "answer", "nearest", "score", "threshold"]]
-    answers = list(zip(photos, matches, strict=True))
-    for photo, match in answers:
+    for photo, match in zip(photos, matches, strict=True):
         numbers = ["" if x is None else f"{x:.4f}" for x in (match.score, match.threshold)]
         table.append([str(photo), match.answer, match.nearest or "", *numbers])
     print(as_text([line[:2] for line in table] if options.server else table), flush=True)
     print(f"{note}.", file=sys.stderr)
     if options.csv:
-        rows = [(str(photo), *match) for photo, match in answers]
+        rows = [(str(photo), *match) for photo, match in zip(photos, matches, strict=True)]
         files.write_rows(options.csv, ["photo", *matches[0]._fields], rows)
     problems = [match.problem for match in matches if match.problem]
     if problems:
@@ -191,11 +189,8 @@ def _revoke(options: argparse.Namespace) -> None:
     if names and erased:
         print(f"Templates erased, with their keys: {len(names)}. Enrol again to reissue.")
     elif names:
-        print(
-            f"Templates erased: {len(names)}. A copy of this gallery, or the gallery under an "
-            "earlier name, holds their keys.\nRevoke them there too, or erase the keys for every "
-            "copy with `bioveil revoke --erase-keys`."
-        )
+        print(f"Templates erased: {len(names)}. A copied or moved gallery still holds their keys.")
+        print("Revoke them there too, or erase the keys for every copy with `revoke --erase-keys`.")
 
 
 def _backup(options: argparse.Namespace) -> None:

@@ -116,10 +116,8 @@ class Gallery:
             if current["id"] != settings["id"]:
                 raise BioveilError(f"{path} is of another gallery. Give --gallery a new name.")
             if present and not replace:
-                raise BioveilError(
-                    f"{self.path} holds {present}. Give --gallery a new name, or add "
-                    "--replace to lose whoever was enrolled after the backup."
-                )
+                remedy = "Give --gallery a new name, or add --replace to lose any newer people."
+                raise BioveilError(f"{self.path} holds {present}. {remedy}")
             vault = Vault(db, self.path, self._key_file(settings), current, create=True)
             with suppress(BioveilError):  # either file may be damaged
                 vault.read(keyless=True)

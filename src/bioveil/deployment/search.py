@@ -158,10 +158,10 @@ def _scores(queries: Tensor, rows: Rows, compare: Compare, secure: bool) -> Iter
         with LocalSession(rows.templates, "fixed-gallery") as session:
             for block in blocks:
                 yield from session.scores(rows.protected(block))
-        return
-    for block in blocks:
-        if rows.protection and len(rows.keys) > 1:
-            keys = torch.stack(rows.keys)
+    elif rows.protection and len(rows.keys) > 1:
+        keys = torch.stack(rows.keys)
+        for block in blocks:
             yield from rows.protection.stolen_key_scores(block, rows.templates, keys)
-        else:
+    else:
+        for block in blocks:
             yield from compare(rows.protected(block), rows.templates)

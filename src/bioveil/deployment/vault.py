@@ -5,7 +5,6 @@ is erased only when all of them have revoked it. A gallery is known by its path 
 together, since a copy can take over either.
 """
 
-import glob
 import json
 import os
 import sqlite3
@@ -47,13 +46,11 @@ class Store(NamedTuple):
             db.execute("PRAGMA secure_delete = ON")  # what is revoked is overwritten
             db.execute("PRAGMA temp_store = MEMORY")
             db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-            if write:
-                _remove_spent_journals(path.resolve())
             self._check(db, "main", path, create)
             yield db
             db.execute("COMMIT")
 
-    def attach(self, db: sqlite3.Connection, schema: str, path: Path, create: bool = False) -> None:
+    def attach(self, db: sqlite3.Connection, schema: str, path: Path, create: bool) -> None:
         """Join this file to the transaction of `db`, so that both change or neither does."""
         with self._using(path, create):
             db.execute(f"ATTACH ? AS {schema}", (os.fsencode(path.absolute()),))
@@ -107,17 +104,6 @@ def stored_keys(db: sqlite3.Connection) -> list[str]:
     """The id of the key that each of a gallery's rows needs."""
     table = "templates" if _format(db) == 1 else "people"
     return [key for (key,) in db.execute(f"SELECT key FROM {table}")]
-
-
-def _remove_spent_journals(path: Path) -> None:
-    """When the disk fills during a commit to two files, SQLite leaves its list of their journals.
-
-    One whose journals still exist is needed to undo a crash.
-    """
-    for listing in path.parent.glob(f"{glob.escape(path.name)}-mj{'[0-9A-F]' * 9}"):
-        journals = filter(None, listing.read_bytes().split(b"\0"))
-        if not any(Path(os.fsdecode(journal)).exists() for journal in journals):
-            listing.unlink()
 
 
 class Person(NamedTuple):
@@ -181,9 +167,7 @@ class Vault:
     ) -> None:
         self._db, self.path, self.settings, self._as_stored = db, path, settings, _context(settings)
         self._holder = json.dumps([str(path.resolve()), path.stat().st_ino])
-        self._lacking = (
-            f"{key_file} lacks keys of {path}. Name their file with --keys, or restore a backup."
-        )
+        self._lacking = f"{key_file} lacks keys of {path}. Name their file with --keys, or restore."
         if not (create or key_file.exists()):
             raise BioveilError(self._lacking)
         if os.name == "posix" and key_file.exists() and key_file.stat().st_mode & 0o077:
@@ -201,10 +185,8 @@ class Vault:
         if unknown and unknown == needed:
             raise BioveilError(self._lacking)
         if unknown and not keyless:
-            raise BioveilError(
-                f"{self._lacking} If it is an older file, `revoke --keyless` drops the "
-                f"{len(unknown)} whom it does not know."
-            )
+            remedy = f"If it is older, `revoke --keyless` drops the {len(unknown)} whom it lacks."
+            raise BioveilError(f"{self._lacking} {remedy}")
         self.people = _people(self._db, self.path, self.settings, self.keys)
 
     def add_key(self, key: object) -> str:
@@ -228,11 +210,8 @@ class Vault:
         if rewrite or _context(self.settings) != self._as_stored:
             db.execute("DELETE FROM people")
         used = self._write(db, people)
-        db.executemany(
-            "INSERT INTO holders VALUES (?, ?, 0) "
-            "ON CONFLICT DO UPDATE SET revoked = 0 WHERE revoked",
-            [(key, self._holder) for key in used],
-        )
+        hold = "INSERT INTO holders VALUES (?, ?, 0) ON CONFLICT DO UPDATE SET revoked = 0"
+        db.executemany(f"{hold} WHERE revoked", [(key, self._holder) for key in used])
         gone = before - used
         db.executemany("REPLACE INTO holders VALUES (?, ?, 1)", [(k, self._holder) for k in gone])
         if erase_keys:

@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageOps
 
 from bioveil import files
 from bioveil._progress import progress
@@ -133,11 +133,10 @@ def _acquired(acquire: Acquirer, path: Path, landmarks: Points | None = None) ->
     except BioveilError as error:
         return str(error)
     # Aligned copies of a set come with the landmarks of its whole photos.
-    marked = landmarks is not None and photo.size != (FACE_SIDE, FACE_SIDE)
-    if marked and isinstance(acquire, FaceAligner):
-        crop: Image.Image | str = acquire.crop(photo, np.asarray(landmarks))
-    else:
-        (crop,) = acquire([photo])
+    is_whole = photo.size != (FACE_SIDE, FACE_SIDE)
+    if landmarks is not None and is_whole and isinstance(acquire, FaceAligner):
+        return _encoded(acquire.crop(photo, landmarks), "PNG")
+    (crop,) = acquire([photo])
     return crop if isinstance(crop, str) else _encoded(crop, "PNG")
 
 
@@ -229,14 +228,12 @@ def claim(target: Path, acquire: Acquirer, source: Path, records: bool = False) 
         if any(target.glob("[!.]*")):
             raise BioveilError(f"`prepare` did not write the files in {target}. Choose another.")
         files.write_json(target / _RECORD, content | {"first pixel": FaceAligner.first_pixel})
-    saved = {"records": False, "first pixel": 0} | files.read_json(
-        target / _RECORD, PREPARED_FORMAT
-    )
+    saved = {"records": False} | files.read_json(target / _RECORD, PREPARED_FORMAT)
     for key, value in content.items():
         if saved.get(key) != value:
             raise BioveilError(f"{target} was prepared with {key} {saved.get(key)}. Use another.")
     if isinstance(acquire, FaceAligner):
-        acquire.first_pixel = saved["first pixel"]
+        acquire.first_pixel = saved.get("first pixel", 0)
 
 
 def _is_current(crop: Path, photo: Path) -> bool:
@@ -254,8 +251,8 @@ def _report(
     sheet = Image.new("RGB", (_SHEET_COLUMNS * _TILE, rows * (_TILE + _CAPTION)), "white")
     for place, photo in enumerate(photos):
         row, column = divmod(place, _SHEET_COLUMNS)
-        tile = Image.new("RGB", (_TILE, _TILE + _CAPTION), "white")
-        tile.paste(images.decode(shown[photo], photo).resize((_TILE, _TILE)))
+        crop = images.decode(shown[photo], photo).resize((_TILE, _TILE))
+        tile = ImageOps.expand(crop, (0, 0, 0, _CAPTION), "white")
         name = str(PurePosixPath(photo).with_suffix(""))[-19:]
         ImageDraw.Draw(tile).text((1, _TILE), name.encode("ascii", "replace").decode(), "black")
         sheet.paste(tile, (column * _TILE, row * (_TILE + _CAPTION)))

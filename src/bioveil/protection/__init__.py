@@ -142,10 +142,7 @@ class PolyProtect(TemplateProtection):
         self._exponents = range(self.e_range[0], self.e_range[1] + 1)
         for name, values in ("c_range", self._coefficients), ("e_range", self._exponents):
             if len(values) < m:
-                raise BioveilError(
-                    f"{name} holds {len(values)} non-zero integers, and m = {m} distinct ones "
-                    "are needed. Widen it or lower m."
-                )
+                raise BioveilError(f"{name} holds {len(values)} non-zero integers, and needs {m}.")
         # Every key has an exponent this low. Above 8 its squared terms can underflow float32.
         self._dtype = torch.float32 if self._exponents[-m] <= 8 else torch.float64
 
@@ -273,12 +270,8 @@ class ProtectedGallery:
 
     def stolen_key(self, queries: Tensor, mates: Tensor) -> Searches:
         """A query meets each row under that row's key, so only the face tells the rows apart."""
-        return search(
-            lambda block: self.protection.stolen_key_scores(block, self.templates, self.keys),
-            queries,
-            mates,
-            len(self.templates),
-        )
+        score, rows = self.protection.stolen_key_scores, self.templates
+        return search(lambda block: score(block, rows, self.keys), queries, mates, len(rows))
 
     def wrong_face(self, queries: Tensor, mates: Tensor) -> Searches:
         """The control: the owner's key with another person's face. A hit is the key's doing."""
