@@ -89,8 +89,8 @@ class Matcher:
         from bioveil.datamodules.layouts import index_faces
 
         faces = index_faces(Path(self.folder).expanduser())
-        chosen = evenly(len(faces), CALIBRATION_IMAGES).tolist()
-        results = {index: self.model.try_each([faces.image(index)])[0] for index in chosen}
+        indices = evenly(len(faces), CALIBRATION_IMAGES).tolist()
+        results = {index: self.model.try_each([faces.image(index)])[0] for index in indices}
         acquired = {index: row for index, row in results.items() if isinstance(row, Tensor)}
         if not acquired:
             raise BioveilError(f"No photo in {self.folder} was acquired. Give --calibrate others.")

@@ -23,8 +23,8 @@ from bioveil.alignment import FACE_SIDE, FaceAligner, Points, is_plausible
 from bioveil.datamodules.dataloaders import announce
 from bioveil.datamodules.formats import images, insightface
 from bioveil.datamodules.formats.image_lists import image_table
+from bioveil.datamodules.formats.images import Finder
 from bioveil.datamodules.formats.lists import is_list
-from bioveil.datamodules.formats.paths import Finder
 from bioveil.datamodules.formats.trials import PAIR_NAME
 from bioveil.errors import BioveilError
 from bioveil.hands import PalmCutter
