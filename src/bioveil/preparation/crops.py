@@ -25,7 +25,7 @@ from bioveil.datamodules.formats import images, insightface
 from bioveil.datamodules.formats.image_lists import image_table
 from bioveil.datamodules.formats.images import Finder
 from bioveil.datamodules.formats.lists import is_list
-from bioveil.datamodules.formats.trials import PAIR_NAME
+from bioveil.datamodules.formats.pair_lists import PAIR_NAME
 from bioveil.errors import BioveilError
 from bioveil.hands import PalmCutter
 
