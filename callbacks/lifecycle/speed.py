@@ -62,14 +62,13 @@ class Speed(Callback):
         waited = timed.seconds / spent if spent and isinstance(timed, Waiting) else None
         unit = 1 if sys.platform == "darwin" else 1024
         module = torch.get_device_module(device)
+        on_gpu = None if device.type == "cpu" else module.max_memory_allocated(device) / 1e9
         return {
             "images a second": self.rate("training"),
             "images a second in evaluation": self.rate("evaluation"),
             "share waiting for data": waited,
             "peak host GB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9,
-            "peak GPU GB": None
-            if device.type == "cpu"
-            else module.max_memory_allocated(device) / 1e9,
+            "peak GPU GB": on_gpu,
         }
 
     def _restart(self, *_: Any, **__: Any) -> None:
@@ -79,13 +78,7 @@ class Speed(Callback):
     on_test_start = on_predict_start = _restart
 
     def on_train_batch_end(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        outputs: Any,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: int = 0,
+        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, *_: Any, **__: Any
     ) -> None:
         stage, began = "training" if trainer.training else "evaluation", self._mark
         self._restart()
@@ -119,19 +112,11 @@ class Progress(ProgressBar):
             notes.append(f"train/loss {float(loss):.4g}")
         self._advance("training", step, trainer.estimated_stepping_batches, notes)
 
-    def on_validation_batch_end(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        outputs: Any,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: int = 0,
-    ) -> None:
-        self._current_eval_dataloader_idx = dataloader_idx
+    def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         stage = "test" if trainer.testing else "predict" if trainer.predicting else "val"
-        batches = getattr(self, f"total_{stage}_batches_current_dataloader")
-        self._advance("evaluation", batch_idx + 1, batches, [f"set {dataloader_idx + 1}"])
+        total = sum(getattr(trainer, f"num_{stage}_batches"))
+        done = self._bars["evaluation"].n if "evaluation" in self._bars else 0
+        self._advance("evaluation", done + 1, total, [])
 
     on_test_batch_end = on_predict_batch_end = on_validation_batch_end
 

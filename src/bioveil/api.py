@@ -18,7 +18,7 @@ from bioveil import rates
 from bioveil.audit import auditor
 from bioveil.audit.options import AuditOptions
 from bioveil.datamodules import FaceDataModule
-from bioveil.datamodules.formats.paths import data_root, locate
+from bioveil.datamodules.formats.images import data_root, locate
 from bioveil.datamodules.layouts import index_faces
 from bioveil.errors import BioveilError
 from bioveil.recognizers.base import Model, source_of

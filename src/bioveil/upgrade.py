@@ -30,10 +30,6 @@ ADDED = {
     "data.label_column": None,
     "data.exclude_unmatched": "refuse",
 }
-# Stored names of classes and measures, as they begin, and what they begin with today.
-RENAMED = {
-    "ε stated/": "nominal budget/",
-}
 _CLASS_IN_MODULE = re.compile(r"bioveil\.(\w+)\.([\w.]+)\.([A-Z]\w*)")
 # A run stores all of a model's options, where a user's config names a few.
 _OF_A_STORED_FEDERATION = {"algorithm", "batch_norm", "edge_backbone", "participation", "threads"}
@@ -64,10 +60,7 @@ def _renamed(part: Any) -> Any:
         return [_renamed(value) for value in part]
     if not isinstance(part, str):
         return part
-    for old, new in RENAMED.items():
-        if part.startswith(old):
-            return new + part.removeprefix(old)
-    return _exported(part)
+    return _exported(re.sub("^ε stated/", "nominal budget/", part))  # an audit's, and no true ε
 
 
 def _exported(text: str) -> str:

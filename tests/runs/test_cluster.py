@@ -21,7 +21,7 @@ from fakes import SMALL_FACES, SMALL_PALMS, TINY, UNTRACKED
 
 from bioveil.cli import main
 from bioveil.datamodules.face.drawing import draw_face
-from bioveil.datamodules.face.layouts import index_faces
+from bioveil.datamodules.layouts import index_faces
 
 pytestmark = pytest.mark.slow
 MINE = """

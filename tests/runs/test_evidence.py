@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import huggingface_hub.constants
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -186,18 +187,36 @@ def test_one_changed_image_among_hundreds_is_noticed(refused, planned):
     stored = json.loads(Path("run/run.json").read_text())
 
     benchmark, trained = next(Path("data/lfw").glob("*/*")), sorted(people.glob("person30/*"))[1]
-    for image, message in (benchmark, "other images of lfw"), (trained, "other training data"):
-        original = image.read_bytes()
-        write_image(image, seed=12345)
-        assert message in refused(*command, "--identification=null")
-        image.write_bytes(original)
+    original = trained.read_bytes()
+    write_image(trained, seed=12345)
+    assert "other training data" in refused(*command, "--identification=null")
+    trained.write_bytes(original)
+    assert planned(*command, "--identification=null") == []
+
+    # A benchmark is embedded again by the weights that there are, sampled images or not.
+    checkpoints = contents("run/checkpoints")
+    for images in [benchmark], list(Path("data/lfw").glob("*/*")):
+        before = np.load("run/embeddings/lfw.npz")["embeddings"]
+        for seed, image in enumerate(images, 12345):
+            write_image(image, seed=seed)
+        assert len(planned(*command, "--identification=null")) == 1
+        assert main([*command, "--identification=null"]) == 0
+        after = np.load("run/embeddings/lfw.npz")["embeddings"]
+        assert (abs(after - before).max(1) > 1e-4).sum() >= max(1, len(images) // 2)
         assert planned(*command, "--identification=null") == []
+    assert contents("run/checkpoints") == checkpoints
+
+    # A rescoring would be left with the old images' rates.
+    api.rescore("run", sets=["lfw"], options={"verification.fars": [0.5]})
+    original = benchmark.read_bytes()
+    write_image(benchmark, seed=1)
+    assert "other images of lfw" in refused(*command, "--identification=null")
+    benchmark.write_bytes(original)
 
     # As a release left it, the run counts as finished, and gains what it lacks.
     older = {key: value for key, value in stored.items() if key not in ("code", "weights")}
     older["data"] = {key: value for key, value in stored["data"].items() if key != "content"}
     Path("run/run.json").write_text(json.dumps(older))
-    checkpoints = contents("run/checkpoints")
     assert planned(*command, "--identification=null") == []
     assert main([*command, "--identification=null"]) == 0
     assert contents("run/checkpoints") == checkpoints
@@ -220,6 +239,14 @@ def test_pretrained_weights_count_by_their_content(planned, refused):
     assert "other content in model.edges" in refused(*command)
     Path("hed.ckpt").unlink()  # the checkpoint holds what it needs
     assert planned(*command) == []
+
+
+def test_any_file_that_an_option_of_the_model_names_counts_by_its_content():
+    Path("table").write_text("first")
+    protection = {"class_path": "own_methods.Any", "init_args": {"file": "table"}}
+    spec = resolve(Options.of("face/demo"))
+    spec.config["model"]["init_args"]["protection"] = protection
+    assert spec.weights() == {"model.protection.file": hashlib.sha256(b"first").hexdigest()}
 
 
 def test_imagenet_weights_count_by_the_content_of_the_cached_file(monkeypatch):

@@ -20,7 +20,7 @@ from PIL import Image
 from bioveil import api
 from bioveil.audit.judge import embed_pixels
 from bioveil.cli import main
-from bioveil.datamodules.face.synthetic import DrawnFaces
+from bioveil.datamodules.face.drawing import DrawnFaces
 from bioveil.deployment import ClientHalf, Embedder
 from bioveil.lightning_modules import FaceRecognizer, Federation
 from bioveil.runs.options import Options

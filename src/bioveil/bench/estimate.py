@@ -46,43 +46,31 @@ class Shortened(Callback):
 
     def __init__(self) -> None:
         self.skipped = 0.0
-        self._steps: list[tuple[float, float]] = []  # when each ended, and the waiting until then
-        self._validations = 1
+        self._steps: list[float] = []  # when each ended
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        if len(self._steps) == _WARM_UP - 1:
+        self._steps.append(_now(pl_module))
+        if len(self._steps) == _WARM_UP:
             callbacks_of(trainer, Speed)[0].forget(trainer)
-        self._steps.append((_now(pl_module), getattr(vars(trainer)["profiler"], "seconds", 0.0)))
-        count, batches = len(self._steps) - _WARM_UP, trainer.num_training_batches
-        if count < _LEAST_TIMED or trainer.should_stop:
+        timed = self._steps[_WARM_UP - 1 :]
+        if len(timed) <= _LEAST_TIMED or timed[-1] - timed[0] < _SECONDS or trainer.should_stop:
             return
-        seconds, waited = (
-            b - a for a, b in zip(self._steps[_WARM_UP - 1], self._steps[-1], strict=True)
-        )
-        if seconds < _SECONDS:
-            return
-        steps = trainer.estimated_stepping_batches
-        if not 0 < steps < math.inf:
+        total = trainer.estimated_stepping_batches * trainer.accumulate_grad_batches
+        if not 0 < total < math.inf:
             raise BioveilError("A run without --trainer.max_epochs has no length to estimate.")
-        total = steps * trainer.accumulate_grad_batches
-        dataset = getattr(getattr(trainer.train_dataloader, "dataset", None), "dataset", None)
-        decoded = min(batches, total) if getattr(dataset, "in_memory", False) else total
-        done = len(self._steps)
-        self.skipped += (seconds - waited) / count * (total - done)
-        self.skipped += waited / count * max(0, decoded - done)
-        every = batches * (self._every or 1)
-        self._validations = max(1, math.ceil(total / every))
+        self.skipped += (timed[-1] - timed[0]) / (len(timed) - 1) * (total - len(self._steps))
+        self._validations = max(1, math.ceil(total / trainer.num_training_batches / self._every))
         trainer.should_stop, trainer.check_val_every_n_epoch = True, 1
 
     def on_train_start(self, trainer: Trainer, _: LightningModule) -> None:
         # One validation, at the end, so that none falls among the timed steps.
-        self._every = trainer.check_val_every_n_epoch
-        self._validations = math.ceil((trainer.max_epochs or 1) / (self._every or 1))
+        self._every = trainer.check_val_every_n_epoch or 1
+        self._validations = math.ceil((trainer.max_epochs or 1) / self._every)
         trainer.check_val_every_n_epoch = max(trainer.max_epochs or 1, 1)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """The last validation and checkpoint stand for all."""
-        self.skipped += (self._validations - 1) * (_now(pl_module) - self._steps[-1][0])
+        self.skipped += (self._validations - 1) * (_now(pl_module) - self._steps[-1])
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._ends: dict[int, list[float]] = {}

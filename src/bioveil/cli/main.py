@@ -8,17 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bioveil import __version__
-from bioveil.cli import (
-    audit,
-    batch,
-    bench,
-    cluster,
-    data,
-    federation,
-    gallery,
-    party,
-    results,
-)
+from bioveil.cli import audit, batch, bench, cluster, data, federation, gallery, party, results
 from bioveil.errors import BioveilError
 from bioveil.runs.options import run_options
 

@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,22 +12,35 @@ from bioveil.errors import BioveilError
 from bioveil.runs.options import PACKAGED, Options, config_path, read_yaml, run_overrides
 
 _HOLDS = "the folder that holds data sets by name (default: $BIOVEIL_DATA)"
+_DEFAULT = "default: %(default)s"
 _OF_A_TABLE = {"scale": str, "teacher": str, "rows": names, "sets": names, "seeds": int}
 
 
 def add_commands(commands: Any) -> None:
-    _add_readiness(commands)
-    purpose = "score a run, a checkpoint or someone else's model on benchmarks"
-    evaluate = commands.add_parser(
-        "evaluate", help=purpose, description=purpose, allow_abbrev=False
-    )
+    def command(name: str, action: Callable[..., None], purpose: str) -> Any:
+        parser = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+        parser.set_defaults(action=action, passes_on=name in ("evaluate", "estimate"))
+        return parser
+
+    doctor = command("doctor", _doctor, "check this machine's GPUs, SLURM, weights, data")
+    doctor.add_argument("--data", "--data.root", metavar="DIR", help=_HOLDS)
+    doctor.add_argument("--fetch", action="store_true", help="download the ImageNet weights")
+
+    estimate = command("estimate", _estimate, "say how long runs take here, and with what memory")
+    estimate.epilog = "The --model, --data and --trainer options of `fit` go to every run."
+    estimate.usage = "bioveil estimate TABLE | CONFIG [CONFIG ...] [--OPTION VALUE ...]"
+    estimate.add_argument("-c", "--config", action="append", default=[], help="as for fit")
+    estimate.add_argument("--data", "--data.root", metavar="DIR", help=_HOLDS)
+    estimate.add_argument("--out", type=Path, metavar="DIR", help="where finished runs are found")
+    estimate.add_argument("--json", type=Path, metavar="FILE", help="also write the result here")
+    table = estimate.add_argument_group("for a table, as in `bioveil reproduce`")
+    for name, kind in _OF_A_TABLE.items():
+        table.add_argument(f"--{name}", type=kind)
+
+    evaluate = command("evaluate", _evaluate, "score a run or someone else's model on benchmarks")
     evaluate.epilog = "It takes the scorers', --data and --trainer options of `fit` too."
-    evaluate.set_defaults(action=_evaluate, passes_on=True)
-    evaluate.add_argument(
-        "model",
-        metavar="MODEL",
-        help="a run, a model's file, hf://OWNER/REPO/FILE, or a class path",
-    )
+    models = "a run, a model's file, hf://OWNER/REPO/FILE, or a class path"
+    evaluate.add_argument("model", metavar="MODEL", help=models)
     holds = "a benchmark, or the folder that holds them by name (default: $BIOVEIL_DATA)"
     evaluate.add_argument("--data", "--data.root", metavar="DIR", help=holds)
     evaluate.add_argument("--benchmarks", type=names, default=[], help="A,B,… (default: all found)")
@@ -36,29 +49,17 @@ def add_commands(commands: Any) -> None:
     evaluate.add_argument("--label-column", metavar="NAME", help="a list's column of people")
     evaluate.add_argument("--out", metavar="DIR", help="default: runs/<model>-<hash>")
 
-    purpose = "write a table of finished runs, each tested against the first"
-    compare = commands.add_parser("compare", help=purpose, description=purpose)
-    compare.set_defaults(action=_compare)
+    compare = command("compare", _compare, "tabulate finished runs, each tested against the first")
     compare.add_argument("runs", nargs="+", metavar="RUN")
     compare.add_argument("--table", help="a table or its file, whose columns to show")
-    compare.add_argument(
-        "--out", default="runs/comparison", metavar="DIR", help="default: %(default)s"
-    )
+    compare.add_argument("--out", default="runs/comparison", metavar="DIR", help=_DEFAULT)
 
-    purpose = "list a folder's runs, with their state, main rate and the options that differ"
-    runs = commands.add_parser("runs", help=purpose, description=purpose)
-    runs.set_defaults(action=_runs)
-    runs.add_argument("folder", nargs="?", default="runs", metavar="DIR", help="default: runs")
+    runs = command("runs", _runs, "list runs with their state, main rate and differing options")
+    runs.add_argument("folder", nargs="?", default="runs", metavar="DIR", help=_DEFAULT)
 
-    purpose = "write a run's report again"
-    report = commands.add_parser("report", help=purpose, description=purpose)
-    report.set_defaults(action=_report)
+    report = command("report", _report, "write a run's report again")
     report.add_argument("run", metavar="RUN")
-    report.add_argument(
-        "--no-people",
-        action="store_true",
-        help="also write it as report-no-people.html",
-    )
+    report.add_argument("--no-people", action="store_true", help="also as report-no-people.html")
 
 
 def _runs(options: argparse.Namespace) -> None:
@@ -79,9 +80,8 @@ def _report(options: argparse.Namespace) -> None:
 
     from bioveil import files
     from bioveil.reports.run_report import page, write_report
-    from bioveil.runs.run import Run
 
-    run = Run.open(options.run).path
+    run = Path(options.run).expanduser()
     for record in run.glob("audits/*/run.json"):
         write_report(record.parent)
     write_report(run)
@@ -112,28 +112,8 @@ def _compare(options: argparse.Namespace) -> None:
     api.compare(*options.runs, table=options.table, out=options.out, show=print)
 
 
-def _add_readiness(commands: Any) -> None:
-    doctor = commands.add_parser("doctor", help="check this machine's GPUs, SLURM, weights, data")
-    doctor.set_defaults(action=_doctor)
-    doctor.add_argument("--data", "--data.root", metavar="DIR", help=_HOLDS)
-    doctor.add_argument("--fetch", action="store_true", help="download the ImageNet weights")
-
-    purpose = "say how many hours and how much memory runs will take here"
-    estimate = commands.add_parser("estimate", help=purpose, allow_abbrev=False)
-    estimate.epilog = "The --model, --data and --trainer options of `fit` go to every run."
-    estimate.set_defaults(action=_estimate, passes_on=True)
-    estimate.usage = "bioveil estimate TABLE | CONFIG [CONFIG ...] [--OPTION VALUE ...]"
-    estimate.add_argument("-c", "--config", action="append", default=[], help="as for fit")
-    estimate.add_argument("--data", "--data.root", metavar="DIR", help=_HOLDS)
-    estimate.add_argument("--out", type=Path, metavar="DIR", help="where finished runs are found")
-    estimate.add_argument("--json", type=Path, metavar="FILE", help="also write the result here")
-    table = estimate.add_argument_group("for a table, as in `bioveil reproduce`")
-    for name, kind in _OF_A_TABLE.items():
-        table.add_argument(f"--{name}", type=kind)
-
-
 def _doctor(options: argparse.Namespace) -> None:
-    from bioveil.datamodules.formats.paths import data_root
+    from bioveil.datamodules.formats.images import data_root
 
     for topic, text in _findings(data_root(options.data), options.fetch):
         print(f"{topic:10} {text}", flush=True)

@@ -23,6 +23,7 @@ _LIBRARIES = re.compile(r"(bioveil|kornia|lightning|timm|torch|torchmetrics|torc
 _TAKE_A_CLASS = "class_path", "encoder", "backbone", "protection", "head", "source"
 _TAKE_A_RUN = "source", "judge", "attacker"
 _DOTTED = re.compile(r"([A-Za-z_][\w.]*)[.:]([A-Za-z_]\w*)")
+_MAY_HAVE_A_DOCSTRING = ast.Module, ast.ClassDef, ast.FunctionDef
 _AS_IMPORTED: dict[Path, tuple[object, str]] = {}  # by file: its import, and its code back then
 
 
@@ -85,16 +86,14 @@ def _modules_from(root: str) -> dict[str, Path]:
 def _parsed(file: Path) -> ast.Module:
     """Without docstrings. A compiled module stands as its digest."""
     source = file.read_bytes()
+    if file.suffix != ".py":
+        return ast.parse(f"0x{hashlib.sha256(source).hexdigest()}")
     try:
-        tree = ast.parse(
-            source if file.suffix == ".py" else f"0x{hashlib.sha256(source).hexdigest()}"
-        )
+        tree = ast.parse(source)
     except (SyntaxError, ValueError) as error:
         raise BioveilError(f"{file} is not valid Python: {error}.") from error
     for node in ast.walk(tree):
-        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(
-            node
-        ):
+        if isinstance(node, _MAY_HAVE_A_DOCSTRING) and ast.get_docstring(node):
             node.body = node.body[1:] or [ast.Pass()]
     return tree
 
@@ -138,11 +137,8 @@ def _file_of(module: str) -> Path | None:
     origin = getattr(sys.modules.get(module), "__file__", None)
     top, *below = module.split(".")
     if module not in sys.modules and top not in ("", "__main__"):
-        spec = (
-            getattr(sys.modules[top], "__spec__", None)
-            if top in sys.modules
-            else importlib.util.find_spec(top)
-        )
+        loaded = sys.modules.get(top)
+        spec = getattr(loaded, "__spec__", None) if loaded else importlib.util.find_spec(top)
         for name in below:
             places = list(spec.submodule_search_locations or []) if spec else []
             spec = importlib.machinery.PathFinder.find_spec(name, places)

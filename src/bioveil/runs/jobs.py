@@ -6,11 +6,10 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
-from weakref import WeakSet
 
 from bioveil.errors import BioveilError, require_at_least
 from bioveil.results.environment import output_of
@@ -42,17 +41,15 @@ class Resources(NamedTuple):
 
     Attributes:
         most_ranks: How many it can keep busy. None for any number.
+        memory_gb: The least that it needs, where that is known.
         workers: The DataLoader's processes on each rank.
         batch_size: The global batch, where its ranks share one.
-        memory_gb: The least that it needs, where that is known.
-        downloads: The ImageNet weights that it starts from.
     """
 
     most_ranks: int | None = 1
+    memory_gb: int | None = None
     workers: int = 0
     batch_size: int | None = None
-    memory_gb: int | None = None
-    downloads: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,18 +88,9 @@ class Job:
         return self.needs[0] if self.command == "rescore" and self.needs else self
 
     def is_finished(self) -> bool:
-        if self in _FINISHED:
-            return True
         if self.expects is None and self.spec:
-            finished = self.run.status(self.spec).state == "finished"
-        else:
-            finished = self.run.shows(self.sets)
-        if finished:
-            _FINISHED.add(self)
-        return finished
-
-
-_FINISHED: WeakSet[Job] = WeakSet()  # a sweep asks about every trial after each one
+            return self.run.status(self.spec).state == "finished"
+        return self.run.shows(self.sets)
 
 
 @dataclass(frozen=True)
@@ -165,15 +153,12 @@ class Cluster:
         """At least that much, as far as a node has it."""
         chosen = [f"--partition={self.partition}"] if self.partition else []
         listed = output_of("sinfo", "--noheader", "--Node", "--format=%m", *chosen) or ""
-        megabytes = min(
-            gigabytes * 1024, max(map(int, re.findall(r"\d+", listed)), default=1 << 40)
-        )
+        largest = max(map(int, re.findall(r"\d+", listed)), default=1 << 40)
+        megabytes = min(gigabytes * 1024, largest)
         # A cluster that does not manage memory lists 1 MB, and refuses a job that asks for more.
         if megabytes == 1 or (self.memory and not 0 < _megabytes(self.memory) < megabytes):
             return self
-        return replace(
-            self, memory=f"{megabytes}M" if megabytes % 1024 else f"{megabytes // 1024}G"
-        )
+        return replace(self, memory=f"{gigabytes}G" if megabytes < largest else f"{largest}M")
 
     def for_collecting(self, time: str) -> "Cluster":
         """One process for a short while, away from the GPUs."""
@@ -207,10 +192,6 @@ def _megabytes(memory: str) -> float:
     return int(number) * 1024.0 ** ("KMGT".index(memory.upper()[len(number) :] or "M") - 1)
 
 
-def with_needs(jobs: Iterable[Job]) -> list[Job]:
-    return list(dict.fromkeys(other for job in jobs for other in (*with_needs(job.needs), job)))
-
-
 def stages(jobs: Iterable[Job]) -> list[list[Job]]:
     """The unfinished jobs, after stages of the unfinished ones that they need."""
     left = [job for job in dict.fromkeys(jobs) if not job.is_finished()]
@@ -237,7 +218,11 @@ def run_here(jobs: Iterable[Job], after_each: Callable[[], object]) -> None:
     queue = pending(jobs)
     # So that a job finds the classes that a script found beside itself.
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    with _ending_on_sigterm():
+    # As an exception, SIGTERM also ends the running job. Only the main thread gets signals.
+    with ExitStack() as afterwards:
+        if threading.current_thread() is threading.main_thread():
+            before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+            afterwards.callback(signal.signal, signal.SIGTERM, before)
         for place, job in enumerate(queue, 1):
             if not all(needed.is_finished() for needed in job.needs):
                 continue
@@ -247,16 +232,3 @@ def run_here(jobs: Iterable[Job], after_each: Callable[[], object]) -> None:
                 # Descriptor 2, so that standard output holds the table alone.
                 subprocess.run([*BIOVEIL, *job.arguments], stdout=2, env=environment, check=False)
             after_each()
-
-
-@contextmanager
-def _ending_on_sigterm() -> Iterator[None]:
-    """As an exception, SIGTERM also ends the running job. Only the main thread gets signals."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, handler)

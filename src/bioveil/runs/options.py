@@ -22,27 +22,10 @@ from bioveil.upgrade import upgrade
 
 PACKAGED = Path(configs.__file__).parent
 SCALES = "demo", "desk", "adapted", "paper"
-SCORERS = (
-    "verification",
-    "identification",
-    "groups",
-    "matching",
-    "umap",
-    "retrieval",
-    "channels",
-    "drift",
-)
 # What a run's options begin with: those that every run of a table may share, and the others.
-_SHARED = "model", "data", "trainer", *SCORERS
-_OF_ONE_RUN = (
-    "out",
-    "runs",
-    "ckpt_path",
-    "start_from",
-    "evaluate",
-    "seed_everything",
-    "print_config",
-)
+_OF_FACES = "verification", "identification", "groups", "matching", "umap", "retrieval", "channels"
+_SHARED = "model", "data", "trainer", "drift", *_OF_FACES
+_OF_ONE_RUN = "out", "runs", "ckpt_path", "start_from", "evaluate", "seed_everything"
 NO_CONFIG = "Name a scale and a row, as in -c face/desk -c face/dctdp-ff, or a run."
 _MOST_KEYS = 100_000
 Keys = tuple[str, ...]
@@ -120,7 +103,7 @@ class Options:
 def run_options(command: str, arguments: Sequence[str]) -> Options:
     """The options of `fit` or a command like it, as far as they can be checked by name alone."""
     options = Options.typed(arguments)
-    known = *_SHARED, *_OF_ONE_RUN, *(["set"] if command == "rescore" else [])
+    known = *_SHARED, *_OF_ONE_RUN, "print_config", *(["set"] if command == "rescore" else [])
     for name, value in options.values:
         # The parser takes any unique beginning of an option's name.
         if not any(part.startswith(_first_part(name)) for part in known):

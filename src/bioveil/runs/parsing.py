@@ -218,14 +218,13 @@ def _line_at_fault(
     task: Task, paths: list[Path], contents: list[Any], options: Options
 ) -> str | None:
     """The first key of a user's config with which the options no longer parse, if there is one."""
-    lines = [key_lines(path) for path in paths]
     users = [n for n, path in enumerate(paths) if not path.is_relative_to(PACKAGED)]
-    keys = [(n, key) for n in users for key in lines[n]]
+    keys = [(n, key, line) for n in users for key, line in key_lines(paths[n]).items()]
 
     def fails(count: int) -> bool:
         cut = list(contents)
         for n in users:
-            cut[n] = _only(cut[n], [key for m, key in keys[:count] if m == n])
+            cut[n] = _only(cut[n], [key for m, key, _ in keys[:count] if m == n])
         texts = tuple(json.dumps(content, default=str) for content in cut)
         try:
             Parsed("fit", task, Options(texts, options.without("print_config").values))
@@ -236,11 +235,10 @@ def _line_at_fault(
     count = bisect.bisect_left(range(len(keys) + 1), True, key=fails)
     if not 0 < count <= len(keys):
         return None
-    n, key = keys[count - 1]
-    text = paths[n].read_text(encoding="utf-8").splitlines()[lines[n][key] - 1].strip()
+    n, key, line = keys[count - 1]
     return (
-        f"{paths[n]}, line {lines[n][key]}: {'.'.join(key)} is no option, or its value is missing "
-        f"or of the wrong type: `{text[:80]}`. --print_config lists the options with their values."
+        f"{paths[n]}, line {line}: {'.'.join(key)} is no option, or its value is missing or of the "
+        "wrong type. --print_config lists the options with their values."
     )
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from bioveil.errors import BioveilError
 from bioveil.nn.pretrained import imagenet_weights
 from bioveil.runs import identity, rescore, slurm
-from bioveil.runs.jobs import Cluster, Job, Resources, pending, run_here, with_needs
+from bioveil.runs.jobs import Cluster, Job, Resources, pending, run_here
 from bioveil.runs.options import Options
 from bioveil.runs.run import Run, Sets
 from bioveil.runs.spec import Inputs, RunSpec, resolve
@@ -73,10 +73,7 @@ class Planner:
             known = self._claimed.get(edges.folder.absolute())
             needs += (known or self._fit(_PRETRAINING, edges, movable=False),)
         arguments = "fit", *options.arguments()
-        resources = (
-            _resources(spec)._replace(most_ranks=1) if name == _PRETRAINING else _resources(spec)
-        )
-        job = Job(name, arguments, run, spec, expects, needs, resources)
+        job = Job(name, arguments, run, spec, expects, needs, _resources(spec, name))
         self._claimed[run.path] = job
         return job
 
@@ -111,9 +108,8 @@ def _is_fit_of(job: Job, spec: RunSpec) -> bool:
     """Whether the job trains the spec's weights, and at most a `rescore` is left to do."""
     if job.command != "fit" or job.spec is None:
         return False
-    if identity.outcome(job.spec.config) != identity.outcome(spec.config):
-        return False
-    if job.spec.config["data"] != spec.config["data"]:
+    planned, asked = job.spec.config, spec.config
+    if identity.outcome(planned) != identity.outcome(asked) or planned["data"] != asked["data"]:
         return False
     if spec.kind != "face":
         return job.sets == spec.inputs.sets
@@ -130,18 +126,14 @@ def _scored_otherwise(run: Run, spec: RunSpec) -> bool:
     return not run.has_entries(settings)
 
 
-def _resources(spec: RunSpec) -> Resources:
-    data, weights = spec.config["data"].get("init_args", {}), spec.model_options.get("weights")
-    most_ranks = None
+def _resources(spec: RunSpec, name: str) -> Resources:
+    data = spec.config["data"].get("init_args", {})
+    most_ranks = 1 if name == _PRETRAINING else None
     if isinstance(spec.task, PalmTask):
         alone = not spec.trains or spec.task.algorithm(spec.config).pooled
         most_ranks = 1 if alone else spec.inputs.clients
-    return Resources(
-        most_ranks=most_ranks,
-        workers=data.get("num_workers", 0),
-        batch_size=data.get("batch_size") if spec.kind == "face" else None,
-        downloads=(weights,) if spec.trains and isinstance(weights, str) else (),
-    )
+    batch_size = data.get("batch_size") if spec.kind == "face" else None
+    return Resources(most_ranks, workers=data.get("num_workers", 0), batch_size=batch_size)
 
 
 @dataclass(frozen=True)
@@ -177,9 +169,10 @@ class Launch:
         batches = slurm.batches(name, jobs, self.cluster, [*typed, "--collect"] if typed else [])
         if self.dry_run:
             return slurm.listing(batches, folder)
-        fresh = [job for job in left if not job.run.checkpoint()]
-        for weights in {weights for job in fresh for weights in job.resources.downloads}:
-            imagenet_weights(weights)  # into the cache, since a compute node may have no network
+        for spec in (job.spec for job in left if job.spec and not job.run.source.checkpoint()):
+            if spec.trains and isinstance(spec.model_options.get("weights"), str):
+                # Into the cache, since a compute node may have no network.
+                imagenet_weights(spec.model_options["weights"])
         return slurm.submit(batches, folder)
 
     def run(self, jobs: Sequence[Job], after_each: Callable[[], object]) -> None:
@@ -189,7 +182,8 @@ class Launch:
 
 def _adopt(jobs: Sequence[Job]) -> None:
     """A released run that has finished is never launched, and so gets its evidence here."""
-    for job in with_needs(jobs):
+    for job in jobs:
+        _adopt(job.needs)
         if job.command == "fit" and job.spec and job.is_finished():
             with suppress(BioveilError, OSError), job.run.locked():  # it may be busy or read-only
                 job.run.adopt(job.spec, job.spec.inputs)

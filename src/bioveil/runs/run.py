@@ -91,7 +91,8 @@ class Run:
         return (self.path / "run.json").is_file()
 
     def holds_results(self) -> bool:
-        return any(any((self.path / part).glob("[!.]*")) for part in ("checkpoints", "embeddings"))
+        results = (self.path.glob(f"{part}/[!.]*") for part in ("checkpoints", "embeddings"))
+        return self.exists() and any(itertools.chain(*results))
 
     def with_siblings(self) -> Iterator["Run"]:
         """This folder and those numbered `-2`, `-3`, …: first the ones in use, then free ones."""
@@ -139,7 +140,7 @@ class Run:
     def status(self, spec: "RunSpec", inputs: "Inputs | None" = None) -> Status:
         """How far a `fit` of the spec has come here. `inputs` saves indexing the data again."""
         inputs = inputs or spec.inputs
-        if not (self.exists() and self.holds_results()):
+        if not self.holds_results():
             return Status("other", self._stranger()) if self._stranger() else Status("new")
         # In this order, since another rank's `begin` writes the record first.
         config, record = self.read_config(), self.read_record()
@@ -149,8 +150,10 @@ class Run:
             others.append("other training data")
         if others:
             return Status("other", f"holds a run with {'; '.join(others[:5])}")
-        for name in self.scored_on_other_images(inputs.sets):
-            return Status("other", f"was scored on other images of {name}")
+        for name in self._scored_on_other_images(inputs.sets):
+            # A benchmark is only scored again, unless an audit or a rescoring rests on its images.
+            if name == "val" or any(self.path.glob("*/*/run.json")):
+                return Status("other", f"was scored on other images of {name}")
 
         changed = list(identity.changes(config, spec.config, identity.outcome))
         reason = f"has another {changed[0]}" if changed else ""
@@ -187,7 +190,7 @@ class Run:
     def has_entries(self, expected: Sets) -> bool:
         return matches(self.sets(), expected)
 
-    def scored_on_other_images(self, sets: Sets) -> list[str]:
+    def _scored_on_other_images(self, sets: Sets) -> list[str]:
         """The names of those sets that it has figures of, from other images."""
         scored, keys = self.sets(), ("fingerprint", "content")
         images = {name: {k: sets[name][k] for k in keys if k in sets[name]} for name in sets}
@@ -195,15 +198,12 @@ class Run:
 
     def trained_on(self, description: dict[str, Any]) -> bool:
         stored = self.read_record()["data"]
-        if stored is None:
-            return False
-        return bool(stored == as_far_as_in(stored, description))
+        return stored is not None and stored == as_far_as_in(stored, description)
 
     def edited(self, code: dict[str, str]) -> list[str]:
         """How the user's classes differ from those that made its results."""
-        if not (self.exists() and self.holds_results()):
-            return []
-        return changed_digests(self.read_record().get("code", {}), code, "other code in {}")
+        stored = self.read_record().get("code", {}) if self.holds_results() else {}
+        return changed_digests(stored, code, "other code in {}")
 
     def differences(self, spec: "RunSpec") -> list[str]:
         """How the spec's model would embed otherwise than the run's, given the same weights."""
@@ -214,7 +214,7 @@ class Run:
         """Refuse to put figures of the spec's model in a folder that holds another."""
         if self._stranger():
             raise self.refusal(self._stranger())
-        if self.exists() and self.holds_results() and self.differences(spec):
+        if self.holds_results() and self.differences(spec):
             raise self.refusal(f"holds a run with {'; '.join(self.differences(spec)[:5])}")
 
     def refusal(self, reason: str) -> BioveilError:
@@ -297,7 +297,7 @@ class Run:
             files.write_text(self.path / "config.yaml", config)
 
     def adopt(self, spec: "RunSpec", inputs: "Inputs") -> None:
-        """Record the evidence that the run lacks, as a released one does, so that edits show."""
+        """Record the evidence that a released run lacks, and drop the rates of changed images."""
         record, metrics = self.read_record(), records.read_metrics(self.path)
         evidence = {
             "data": inputs.data,
@@ -306,15 +306,13 @@ class Run:
         }
         if record | evidence != record:
             self.note(**evidence)
-        lacking = [
-            name
-            for name, entry in metrics["sets"].items()
-            if "content" in inputs.sets.get(name, {}) and "content" not in entry
-        ]
-        for name in lacking:
-            metrics["sets"][name]["content"] = inputs.sets[name]["content"]
-        if lacking:
-            files.write_json(self.path / "metrics.json", metrics)
+        outdated = self._scored_on_other_images(inputs.sets)
+        sets = {name: entry for name, entry in self.sets().items() if name not in outdated}
+        for name, facts in inputs.sets.items():
+            if name in sets and "content" in facts:
+                sets[name]["content"] = facts["content"]
+        if sets != metrics["sets"]:
+            files.write_json(self.path / "metrics.json", metrics | {"sets": sets})
 
     def note(self, **state: Any) -> None:
         """Add to run.json: `trained` once training has ended, `finished` once all is scored too."""

@@ -114,16 +114,13 @@ def _waste(job: Job, given: Cluster, asked: Cluster) -> Iterator[str]:
             f"Some runs ask for {asked.ranks} of the {given.ranks} ranks, since more would be "
             "idle. A federation uses a rank for each client, and HED uses one."
         )
-    batch_size, workers = job.resources.batch_size, job.resources.workers
-    share = batch_size and batch_share(batch_size, asked.ranks)
+    share = job.resources.batch_size and batch_share(job.resources.batch_size, asked.ranks)
     if share and share < _LEAST_SHARE and asked.gpus and asked.ranks > 1:
         yield (
             f"Each of {asked.ranks} GPUs gets {share} images of the batch, and will mostly wait "
             f"for the others. Ask for {max(1, share * asked.ranks // _LEAST_SHARE)} or fewer in "
             "all: the runs of an array work side by side anyway."
         )
-    if workers > (asked.cpus or 1):
-        yield f"{workers} workers will share {asked.cpus or 1} cores. Raise --cpus."
 
 
 def _script(
@@ -176,10 +173,8 @@ def _setting_up(cluster: Cluster) -> list[str]:
     if cluster.prologue:
         lines += ["set -e", *cluster.prologue, "set +e"]
     builtin = [*site.getsitepackages(), sysconfig.get_path("stdlib")]
-    folders = (Path(entry).absolute() for entry in sys.path)
-    added = [
-        path for path in folders if path.exists() and not any(map(path.is_relative_to, builtin))
-    ]
+    folders = (Path(entry).absolute() for entry in sys.path if Path(entry).exists())
+    added = [path for path in folders if not any(map(path.is_relative_to, builtin))]
     if added:
         search = shlex.quote(os.pathsep.join(map(str, dict.fromkeys(added))))
         lines.append(f'export PYTHONPATH={search}"${{PYTHONPATH:+:$PYTHONPATH}}"')
@@ -239,10 +234,7 @@ def submit(batches: Sequence[Batch], folder: Path) -> str:
             refusal = f"SLURM refused {batch.name}: {done.stderr.strip()}"
             if batch.jobs or not numbers:
                 raise BioveilError(" ".join([refusal, *lines]))
-            remedy = (
-                f"When the jobs end, run the command in {file}. --cpu-partition may avoid this."
-            )
-            lines.append(f"{refusal} {remedy}")
+            lines += refusal, f"Run the command in {file} later, or give --cpu-partition."
             break
         numbers.append(done.stdout.strip().partition(";")[0])
         for job in batch.jobs:

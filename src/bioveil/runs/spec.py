@@ -159,16 +159,15 @@ class RunSpec:
     def weights(self) -> dict[str, str]:
         """By option, a digest of each file that training starts from, as far as it is here now."""
         # A teacher or a source is known by its fingerprint, and so is left out of the recipe.
-        named = dict(
-            _texts(identity.network(self.config) | {"start_from": self.config["start_from"]})
-        )
+        options = identity.network(self.config) | {"start_from": self.config["start_from"]}
+        named = dict(_texts(options))
         if self.prerequisite:
             named["model.edges"] = str(self.prerequisite.folder)
         digests = {}
         for name, value in named.items():
             place = cached_file(value) if name == "model.weights" else Path(value)
-            if place and (place.suffix or name in ("model.weights", "model.edges", "start_from")):
-                with suppress(BioveilError, OSError, RuntimeError):
+            with suppress(BioveilError, OSError, RuntimeError):
+                if place and (place.is_file() or name in ("model.edges", "start_from")):
                     digests[name] = identity.file_digest(files.checkpoint_of(place))
         return digests
 
@@ -221,9 +220,8 @@ def resolve(
 def survey(spec: RunSpec, data: Any, scorers: Mapping[str, Any]) -> Inputs:
     """Index the data for a `fit`, and meet any fault of it now, not after hours of training."""
     spec.task.check_data(spec, data, scorers)
-    datasets = [
-        one for stage in spec.task.stages(spec, data) for one in data.evaluation_sets(stage)
-    ]
+    stages = spec.task.stages(spec, data)
+    datasets = [dataset for stage in stages for dataset in data.evaluation_sets(stage)]
     protocols = {
         dataset.name: {name: int((~pairs.mated).sum()) for name, pairs in dataset.pairs.items()}
         for dataset in datasets

@@ -10,7 +10,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from bioveil import callbacks, files
 from bioveil.components import instantiate
 from bioveil.datamodules import BSDSDataModule, PalmDataModule
-from bioveil.datamodules.formats.paths import data_root
+from bioveil.datamodules.formats.images import data_root
 from bioveil.errors import BioveilError
 from bioveil.federated import Algorithm
 from bioveil.foreign import model_file
@@ -206,9 +206,8 @@ class PretrainedTask(FaceTask):
 
     def adapt(self, spec: "RunSpec", data: Any, model: Any) -> None:
         options = spec.model_options
-        recognizer = (
-            model.load() if model else load_recognizer(options["source"], options["client"])
-        )
+        source = options["source"], options["client"]
+        recognizer = model.load() if model else load_recognizer(*source)
         data.image_size = recognizer.size
         held_out = self.describe(data).get("fingerprint")
         seen = [*recognizer.seen, *(data.validation_names() if held_out else ())]

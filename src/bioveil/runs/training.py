@@ -113,9 +113,8 @@ def _score_checkpoint(built: Built) -> None:
     elif any(holder.sets() for holder in holders):
         # A command that changes no scorer can only be meant to look at the images again.
         names = getattr(data, "benchmarks", None) or [getattr(data, "set_name", "")]
-        wanted = spec.with_settings(
-            {name: {} for name in (["val"] if spec.command == "validate" else names)}
-        )
+        names = ["val"] if spec.command == "validate" else names
+        wanted = spec.with_settings({name: {} for name in names})
         if any(holder.has_entries(wanted) for holder in holders):
             holders = []
     with preemptible(), recording(built, run, None, checkpoint):
@@ -124,7 +123,7 @@ def _score_checkpoint(built: Built) -> None:
 
 def _require_own(run: Run, checkpoint: Path, own_checkpoint: Path | None) -> None:
     """A folder holds the figures of one checkpoint."""
-    if not (run.exists() and run.holds_results()):
+    if not run.holds_results():
         return
     if run.read_record()["data"] is None:
         same = run.began_with(checkpoint)
@@ -143,19 +142,10 @@ def _evaluate(built: Built, stage: str, checkpoint: Path | None, holders: list[R
         scored = built.evaluation.score_saved(trainer, model, data, stage, checkpoint, paths)
     if scored and len(scored) == len(data.evaluation_sets(stage)):
         return
+    if scored:  # of several, and so they are benchmarks
+        data.benchmarks = {name: at for name, at in data.benchmarks.items() if name not in scored}
     quiet = {"return_predictions" if stage == "predict" else "verbose": False}
-    with _without_benchmarks(data, scored) if scored else nullcontext():
-        getattr(trainer, stage)(model, datamodule=data, ckpt_path=checkpoint, **quiet)
-
-
-@contextmanager
-def _without_benchmarks(data: Any, names: list[str]) -> Iterator[None]:
-    named = data.benchmarks
-    data.benchmarks = {name: path for name, path in named.items() if name not in names}
-    try:
-        yield
-    finally:
-        data.benchmarks = named
+    getattr(trainer, stage)(model, datamodule=data, ckpt_path=checkpoint, **quiet)
 
 
 def _pretrain_edges(edges: RunSpec) -> None:
@@ -180,9 +170,7 @@ def _pretrain_edges(edges: RunSpec) -> None:
 def _check_resumption(checkpoint: Path, trainer: Trainer, run: Run) -> None:
     saved = files.read_checkpoint(checkpoint, "--ckpt_path")
     if not saved.get("optimizer_states"):
-        raise BioveilError(
-            f"{checkpoint} has no optimiser state, so training cannot resume from it."
-        )
+        raise BioveilError(f"{checkpoint} has no optimiser state, so training cannot resume.")
     rounds = saved.get("hyper_parameters", {}).get("rounds")
     if rounds not in (None, trainer.max_epochs):
         raise BioveilError(
@@ -202,9 +190,7 @@ def _check_resumption(checkpoint: Path, trainer: Trainer, run: Run) -> None:
     if within_epoch:
         warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before")
     elif left and not saved["loops"]["fit_loop"]["epoch_loop.batch_progress"]["is_last_batch"]:
-        rank_zero_warn(
-            f"{checkpoint} stopped within an epoch, and the rest of that one is skipped."
-        )
+        rank_zero_warn(f"{checkpoint} stopped within an epoch, whose rest is skipped.")
 
 
 def _limit(option: int | None) -> float:
