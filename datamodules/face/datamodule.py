@@ -187,7 +187,7 @@ class FaceDataModule(LightningDataModule):
     def on_before_batch_transfer(self, batch: Any, _: int) -> Any:
         if isinstance(batch, BioveilError):
             raise batch
-        if "asked" in batch:
+        if self._trainer.training and "asked" in batch:  # a test may have no training set
             skipped = batch["asked"][batch["asked"] != batch["index"]]
             record_skipped(self.trainer, map(self._split[0].place, skipped.tolist()))
         return batch
