@@ -134,10 +134,14 @@ def joined(frames: Iterable[pd.DataFrame]) -> pd.DataFrame:
 def read(folder: Path, row: str, seed: int = 0, sets: Iterable[str] | None = None) -> pd.DataFrame:
     """The rates and plain numbers of a run or an audit, by default of its latest checkpoint."""
     entries = read_metrics(folder)["sets"]
-    if sets is None:
-        step = max((entry["checkpoint"]["step"] for entry in entries.values()), default=0)
-        sets = [name for name in entries if entries[name]["checkpoint"]["step"] == step]
-    return joined(_of_set(folder, name, entries[name], row, seed) for name in sets)
+    names = latest(entries) if sets is None else sets
+    return joined(_of_set(folder, name, entries[name], row, seed) for name in names)
+
+
+def latest(entries: Mapping[str, Any]) -> list[str]:
+    """The names of those sets of a metrics.json that were scored with its latest checkpoint."""
+    step = max((entry["checkpoint"]["step"] for entry in entries.values()), default=0)
+    return [name for name in entries if entries[name]["checkpoint"]["step"] == step]
 
 
 def _of_set(folder: Path, name: str, entry: dict[str, Any], row: str, seed: int) -> pd.DataFrame:
@@ -201,13 +205,8 @@ def _difference(seeds: _Seeds, baseline: _Seeds) -> Difference | None:
     """Over the seeds in which both were scored on the same trials."""
     first, second = [], []
     for seed, line in seeds.items():
-        other = baseline.get(seed)
-        if (
-            other
-            and line["trials"] == other["trials"]
-            and line["replicates"]
-            and other["replicates"]
-        ):
+        other = baseline.get(seed, {})
+        if line["trials"] == other.get("trials") and line["replicates"] and other["replicates"]:
             first.append(_estimate(line))
             second.append(_estimate(other))
     return paired_difference(first, second) if first else None

@@ -13,11 +13,12 @@ from formats import python2_bin
 from ijb import write_ijb
 
 from bioveil import api
+from bioveil.audit import cost
 from bioveil.cli import main
+from bioveil.nn import IResNet
 from bioveil.reports import documents
 from bioveil.results.records import Outputs, write_set
 from bioveil.runs.jobs import BIOVEIL
-from bioveil.tables import leaderboard
 from bioveil.tables.definition import Definition
 
 ODD = "50%_of <ε> & 中é"
@@ -107,7 +108,7 @@ def test_only_the_timing_is_repeated_once_its_file_is_deleted(board, planned, mo
     assert planned("reproduce", "hfcf-table2", "--rows=arcface", *command(board.parent)[3:]) == []
     assert [each[0] for each in planned(*command(board.parent), "--steps=3")] == ["audit"] * 2
     before, kept = values(board), shutil.copytree(board, "kept")
-    monkeypatch.setattr(leaderboard, "_median", lambda *_: 1234.0)
+    monkeypatch.setattr(cost, "_median", lambda *_: 1234.0)
     assert main([*command(board.parent), "--collect"]) == 0
     pd.testing.assert_series_equal(values(board), before)
     (board / "cost.json").unlink()
@@ -144,14 +145,31 @@ def test_an_audit_is_repeated_once_its_judges_file_holds_another_model(
 
 
 @pytest.mark.slow
-def test_compare_finds_the_runs_audits(board, runs):
+def test_compare_finds_the_runs_audits_and_their_costs_and_builds_no_network(
+    board, runs, monkeypatch
+):
+    monkeypatch.setattr(IResNet, "__init__", lambda *_, **__: pytest.fail("a network was built"))
     compared = api.compare(runs["arcface"], runs[ODD], table=board.parent / "Mine.yaml", out="two")
     compared = compared.replace("blur", ODD).set_index(["row", "column"])["value"]
     table = values(board).drop("sealed", level=0).drop("client ms", level=1)
     pd.testing.assert_series_equal(compared.drop("client ms", level=1), table)
+    timed = recorded(runs["the audit of arcface"], "upload")["measures"]["upload/client ms"]
+    assert compared["arcface", "client ms"] == timed > 0
+    assert "in each audit" in Path("two/table.md").read_text()
     assert "blur,linked," in Path("two/differences.csv").read_text()
     everything = set(api.compare(runs["arcface"], runs[ODD], out="all")["column"])
     assert {"linked", "upload bytes", "synthetic/stolen-key/rank5"} <= everything
+
+
+@pytest.mark.slow
+def test_compare_reads_the_cost_file_that_an_earlier_comparison_left(board, runs):
+    record = json.loads((board / "cost.json").read_text())
+    stamps = record["of"]["checkpoints"]
+    record["of"]["checkpoints"] = {"arcface": stamps["arcface"], "blur": stamps[ODD]}
+    record["rows"] = {"arcface": {"client ms": 7.0}, "blur": {"client ms": 8.0}}
+    Path("cost.json").write_text(json.dumps(record))
+    compared = api.compare(runs["arcface"], runs[ODD], out=".")
+    assert compared.query("column == 'client ms'")["value"].tolist() == [7, 8]
 
 
 @pytest.mark.slow
@@ -159,7 +177,7 @@ def test_the_latex_compiles_in_two_columns_and_nothing_overflows(board, runs, re
     require(shutil.which("pdflatex"), "needs texlive-latex-base and texlive-latex-recommended")
     api.compare(runs["arcface"], runs[ODD], table="hfcf-table1", out="narrow")
     odd = documents.Entry('[x] *\\input{a} ^~"`|$ \u0105\u03bb\0', "[1.0, 2.0]", "↑", best=True)
-    wide = documents.Float(["heading"] * 12, [[odd] * 12], ["/long" * 60])
+    wide = [documents.Shown("", "heading", {"row": odd}, ["/long" * 60])] * 12
     letters = " ".join(map(chr, [*range(0x21, 0x180), *range(0x391, 0x3CA), *map(ord, "≤→−…")]))
     Path("wide.tex").write_text(documents.latex("%#", "w" * 200, [odd.text, letters], [wide]))
     inputs = "".join(

@@ -122,6 +122,15 @@ def test_compare_gives_the_tables_cells_and_differences(runs):
     assert {row for row, _ in lines("seeds")} == {f"arcface ({run})" for run in runs["arcface"]}
 
 
+def test_compare_leaves_out_a_set_that_an_earlier_checkpoint_scored(runs):
+    path = runs["arcface"][0] / "metrics.json"
+    metrics = json.loads(path.read_text())
+    metrics["sets"]["old"] = metrics["sets"]["synthetic"] | {"checkpoint": {"step": 0}}
+    path.write_text(json.dumps(metrics))
+    compared = api.compare(*(folders[0] for folders in runs.values()))
+    assert compared.query("column == 'synthetic'")["value"].notna().sum() == 2
+
+
 def test_figures_of_an_unfinished_or_later_changed_run_are_left_out(runs, planned, refused):
     record = runs["arcface"][1] / "run.json"
     record.write_text(json.dumps(json.loads(record.read_text()) | {"finished": False}))

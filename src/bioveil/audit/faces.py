@@ -7,7 +7,7 @@ import torch
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from bioveil.audit import templates
+from bioveil.audit import cost, templates
 from bioveil.audit.judge import (
     SEEN_CALIBRATION,
     Audited,
@@ -111,12 +111,15 @@ def parts(audited: Audited) -> list[Part]:
     public = public[torch.randperm(len(public), generator=torch.Generator().manual_seed(0))]
     flags, attacks = list(dict.fromkeys(people.flags + data.caveats)), options.own_attacks()
     facts: dict[str, object] = {}
+    # Now, while the model is on the CPU.
+    costs = cost.measure(model) if options.only != "templates" else {}
 
     def of_uploads(outputs: Outputs) -> dict[str, Estimate]:
         network = model.network
         audit = UploadAudit(network, attacker, attacks, public, victims, options.steps, perceptual)
         title = flagged(people.name, judged_flags)
         rates = audit.run(Judge(judge, strangers, options.fmr), title, outputs)
+        outputs.measures |= {f"upload/{name}": value for name, value in costs.items()}
         notes = {"of the strongest attacks": audit.strongest, "left out": audit.left_out}
         facts.update(attacker=attacker.facts, notes={k: v for k, v in notes.items() if v})
         return rates

@@ -28,7 +28,7 @@ def add_reproduce(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seeds", type=int, default=1, metavar="N", help="seeds 0 to N - 1")
     frontier = parser.add_argument_group(tables.FRONTIER)
     budgets = "A,B,…: the noise's budget_mean at each point"
-    frontier.add_argument("--budgets", type=_numbers, help=budgets)
+    frontier.add_argument("--budgets", type=names, help=budgets)
     varied = "another option to vary, such as model.protection.sigma"
     frontier.add_argument("--vary", metavar="OPTION", help=varied)
     frontier.add_argument("--values", type=names, help="A,B,…: that option at each point")
@@ -64,10 +64,6 @@ def _add_shared(parser: argparse.ArgumentParser, default_scale: str | None) -> N
     parser.add_argument("--out", type=Path, default=Path("runs"), metavar="DIR", help=where)
     collect = "run nothing, and report what is done"
     parser.add_argument("--collect", action="store_true", help=collect)
-
-
-def _numbers(text: str) -> list[float]:
-    return [float(number) for number in names(text)]
 
 
 def _reproduce(options: argparse.Namespace) -> None:

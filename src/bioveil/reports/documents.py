@@ -70,10 +70,21 @@ class Entry(NamedTuple):
         return " ".join(filter(None, self[:3]))
 
 
-class Float(NamedTuple):
-    headings: list[str]
-    rows: list[list[Entry]]
-    notes: list[str]
+class Shown(NamedTuple):
+    """A column's entries by row, under its `header` in plain text and its `title` in a paper.
+
+    The first of a block of columns has every row.
+    """
+
+    header: str
+    title: str
+    entries: dict[str, Entry]
+    flags: Sequence[str] = ()
+
+
+def as_table(block: Sequence[Shown]) -> Table:
+    rows = [[str(shown.entries.get(row, "")) for shown in block] for row in block[0].entries]
+    return [[shown.header for shown in block], *rows]
 
 
 @dataclass
@@ -168,24 +179,32 @@ def _markdown_table(table: Table) -> str:
     return "\n".join([header, "|---|" + "--:|" * (len(table[0]) - 1), *rows])
 
 
-def latex(name: str, title: str, notes: Sequence[str], tables: Sequence[Float]) -> str:
+def latex(name: str, title: str, notes: Sequence[str], blocks: Sequence[Sequence[Shown]]) -> str:
     """Floats to `\\input`. Each has all the notes, since it may be taken alone."""
     parts = ["% Needs the packages booktabs and graphicx.\n"]
-    for place, (headings, rows, table_notes) in enumerate(tables, 1):
-        wrapped = [_HEADINGS.wrap(heading) or [""] for heading in headings]
-        width = sum(
-            2 + max(*map(len, lines), *(len(e.text) + 0.8 * len(e.small) for e in entries))
-            for lines, entries in zip(wrapped, zip(*rows, strict=True), strict=True)
-        )
-        marked = [any(entry.mark for entry in column) for column in zip(*rows, strict=True)]
+    for place, block in enumerate(blocks, 1):
+        columns, width, remarks = [], 0.0, list(notes)
+        for shown in block:
+            heading = _HEADINGS.wrap(shown.title) or [""]
+            entries = [shown.entries.get(row, Entry("")) for row in block[0].entries]
+            marked = any(entry.mark for entry in entries)
+            columns.append([_stacked(heading), *(_entry(entry, marked) for entry in entries)])
+            lengths = [len(entry.text) + 0.8 * len(entry.small) for entry in entries]
+            width += 2 + max(*map(len, heading), *lengths)
+        for flag in dict.fromkeys(flag for shown in block for flag in shown.flags):
+            titles = [shown.title for shown in block if flag in shown.flags]
+            remarks.append(f"Flagged in {', '.join(titles)}: {flag}.")
+        if any(entry.best for shown in block for entry in shown.entries.values()):
+            remarks.append("The best value of a column is bold.")
+        header, *rows = (" & ".join(row) for row in zip(*columns, strict=True))
         fields = {
             "kind": "table" if width <= _ONE_COLUMN else "table*",
             "caption": _prose(title.rstrip(".") + "."),
             "label": f"tab:{re.sub('[^A-Za-z0-9]', '-', name)}-{place}",
-            "columns": "r" * (len(headings) - 1),
-            "header": " & ".join(map(_stacked, wrapped)),
-            "rows": " \\\\\n".join(" & ".join(map(_entry, row, marked)) for row in rows),
-            "notes": _prose(" ".join([*notes, *table_notes])),
+            "columns": "r" * (len(block) - 1),
+            "header": header,
+            "rows": " \\\\\n".join(rows),
+            "notes": _prose(" ".join(remarks)),
         }
         parts.append(_FLOAT % fields)
     return "\n".join(parts)

@@ -13,12 +13,13 @@ from torch import Tensor
 
 from bioveil import files
 from bioveil.metrics import Estimate
-from bioveil.rates import Cell, Columns
+from bioveil.rates import Columns
 from bioveil.reports.documents import SOFTWARE
 
 # Okabe and Ito's colours, each with its own dashes, for colour-blind readers and for print.
 STYLES = ("#000000", "-"), ("#0072B2", "--"), ("#D55E00", "-."), ("#009E73", ":")
 COLOURS = [colour for colour, _ in STYLES]
+_MOST_LABELS = 40
 
 
 def det(path: Path, title: str, far: Tensor, tar: Tensor) -> None:
@@ -42,46 +43,42 @@ def cmc(path: Path, title: str, curves: dict[str, dict[int, Estimate]]) -> None:
         plot.figure.legend(loc="outside lower center", ncols=len(curves), frameon=False)
 
 
+@rc_context({"text.parse_math": False})  # the labels are a user's text
 def intervals(path: Path, title: str, series: Columns) -> None:
-    """A dot and its interval for each label, from the top down, in up to four series."""
-    labels = list(dict.fromkeys(label for rates in series.values() for label in rates))
-    with canvas(path, (7.2, 1.7 + len(labels) * (0.18 + 0.07 * len(series)))) as figure:
+    """A dot and its interval for each of the first labels, from the top down."""
+    labels = list(dict.fromkeys(label for cells in series.values() for label in cells))
+    count = min(len(labels), _MOST_LABELS)
+    with canvas(path, (7.2, 1.7 + count * (0.18 + 0.07 * len(series)))) as figure:
         plot = figure.subplots()
-        for place, (name, colour, marker) in enumerate(zip(series, COLOURS, "osD^", strict=False)):
-            shift = 0.2 * (place - (len(series) - 1) / 2)
+        for place, (name, colour, marker) in enumerate(zip(series, cycle(COLOURS), cycle("osD^v"))):
+            shift = 0.8 * (place - (len(series) - 1) / 2) / max(4, len(series))
             y = [labels.index(label) + shift for label in series[name]]
             value, low, high, *_ = zip(*(c.estimate for c in series[name].values()), strict=True)
             plot.hlines(y, low, high, color=colour, linewidth=1)
             plot.plot(value, y, marker, color=colour, markersize=4, label=name)
-        short = [textwrap.shorten(label, 60, placeholder="…") for label in labels]
-        plot.set_yticks(range(len(labels)), short, parse_math=False)
-        plot.set(xlabel="Percent, with a 95% interval", ylim=(len(labels) - 0.4, -0.6))
+        short = [textwrap.shorten(label, 60, placeholder="…") for label in labels[:count]]
+        plot.set_yticks(range(count), short)
+        plot.set(xlabel="Percent, with a 95% interval", ylim=(count - 0.55, -0.6))
         plot.grid(axis="x", alpha=0.3)
         heading(figure, title)
-        for text in figure.legend(loc="outside lower center", ncols=2, frameon=False).texts:
-            text.set_parse_math(False)
+        figure.legend(loc="outside lower center", ncols=2, frameon=False)
 
 
+@rc_context({"text.parse_math": False})
 def trade_offs(
-    path: Path,
-    title: str,
-    y_label: str,
-    y: dict[str, Cell],
-    panels: Columns,
-    curves: dict[str, list[str]],
+    path: Path, title: str, series: Columns, panels: Columns, curves: dict[str, list[str]]
 ) -> None:
-    """A panel for each column of x. Each of `curves` joins some rows, in their order."""
+    """The first of `series` against each of `panels`. Each curve joins some rows, in order."""
+    y_label, y = next(iter(series.items()))
     drawn = {row for x in panels.values() for row in x if row in y}
     curves = {name: rows for name, rows in curves.items() if drawn.intersection(rows)}
+    styles = list(zip(curves.values(), cycle(STYLES), cycle("osD^v")))
     with canvas(path, (max(6, 4.2 * len(panels)), 4.2 + 0.07 * len(curves))) as figure:
         grid = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
         for plot, (x_label, x) in zip(grid, panels.items(), strict=True):
-            for rows, (colour, dashes), marker in zip(
-                curves.values(), cycle(STYLES), cycle("osD^v")
-            ):
-                points = [
-                    (x[row].estimate, y[row].estimate) for row in rows if row in x and row in y
-                ]
+            for rows, (colour, dashes), marker in styles:
+                measured = [row for row in rows if row in x and row in y]
+                points = [(x[row].estimate, y[row].estimate) for row in measured]
                 for across, up in points:
                     plot.hlines(up.value, *across[1:3], color=colour, linewidth=0.7, alpha=0.5)
                     plot.vlines(across.value, *up[1:3], color=colour, linewidth=0.7, alpha=0.5)
@@ -93,9 +90,7 @@ def trade_offs(
             plot.grid(alpha=0.3)
         grid[0].set_ylabel(y_label)
         heading(figure, f"{title}. Bars are 95% intervals")
-        legend = figure.legend(grid[0].lines, curves, loc="outside lower center", ncols=3)
-        for text in *legend.texts, grid[0].yaxis.label, *(plot.xaxis.label for plot in grid):
-            text.set_parse_math(False)
+        figure.legend(grid[0].lines, curves, loc="outside lower center", ncols=3)
 
 
 def heading(figure: Figure, text: str) -> None:

@@ -33,14 +33,11 @@ def table_path(name: str) -> Path:
 
 def sweep_path(name: str) -> Path:
     """Of a user's sweep, or else of a packaged one."""
-    path, bare = Path(name).expanduser(), name.lower()
-    if path.is_file():
-        return path
-    if bare.startswith("sweeps/"):  # as typed in a checkout
-        bare = bare.removeprefix("sweeps/").removesuffix(".yaml")
-    if bare not in packaged_sweeps():
+    path = Path(name).expanduser()
+    path = path if path.is_file() else packaged_sweeps().get(name.lower(), path)
+    if not path.is_file():
         raise BioveilError(f"{name} is not a file, nor one of: {', '.join(packaged_sweeps())}.")
-    return packaged_sweeps()[bare]
+    return path
 
 
 def _yaml_files(package: str, pattern: str) -> dict[str, Path]:

@@ -11,7 +11,8 @@ from typing import Any
 import pandas as pd
 import yaml
 
-from bioveil import benchmarks, rates
+from bioveil import rates
+from bioveil.audit.cost import MILLISECONDS
 from bioveil.errors import BioveilError
 from bioveil.metrics.protocols import flagged
 from bioveil.reports.run_report import main_results, method
@@ -19,10 +20,9 @@ from bioveil.reports.text import cell, wrapped
 from bioveil.runs import identity
 from bioveil.runs.jobs import Job
 from bioveil.runs.options import Options
-from bioveil.runs.run import Run
+from bioveil.runs.run import Run, Sets
 from bioveil.runs.spec import RunSpec, resolve
 from bioveil.tables import leaderboard, packaged_tables
-from bioveil.tables.coverage import Coverage
 from bioveil.tables.definition import Column, Definition
 from bioveil.tables.table import Source, Table
 
@@ -36,9 +36,7 @@ def run(
     if len({path.resolve() for path in paths}) < max(2, len(paths)):
         raise BioveilError("Name two runs or more, each once.")
     if (out / "run.json").exists():
-        raise BioveilError(
-            f"{out} is a run, whose report would be overwritten. Choose another --out."
-        )
+        raise BioveilError(f"{out} is a run, whose report would be lost. Choose another --out.")
     specs = {path: resolve(Options.of(path.absolute())) for path in paths}
     kind, *other_kinds = {spec.kind for spec in specs.values()}
     if other_kinds or kind not in ("face", "palm"):
@@ -52,39 +50,32 @@ def run(
     definition = Definition.named(table) if table else _joined(kind, bool(audits))
     if definition.kind != kind:
         raise BioveilError(f"{table} is a table of {definition.kind}s, and the runs are not.")
-    definition = replace(definition, notes=[], marks={}, paper={}, paper_columns=[], sparse=True)
-    audits = audits if definition.needs("audit") else []
-    sets, drawn = _sets([*audits, *fits])  # the victims' set comes first
+    definition = replace(definition, notes=[], marks={}, published={}, sparse=True)
+    audits = audits if definition.needs("audit") or definition.needs("cost") else []
+    frame = rates.joined(source.frame() for source in [*audits, *fits])  # the victims' set is first
+    sets = list(frame.query("set != 'val' and resampled != ''")["set"].unique())
+    if not sets:
+        raise BioveilError("None of the runs was tested on a benchmark. Use `bioveil test` first.")
     words = ["bioveil", "compare", *map(str, paths)]
     command = shlex.join([*words, f"--table={table}"] if table else words)
-    planned = Table(
-        definition, None, sets, fits[0].row, fits + audits, out, command, Coverage(drawn)
-    )
-    text, lines = planned.write(*leaderboard.costs(planned))
+    planned = Table(definition, None, sets, fits[0].row, fits + audits, out, command)
+    # An earlier release's audits hold no costs, but its comparison left them in cost.json.
+    costs, notes = leaderboard.costs(planned, may_time=False)
+    if not costs and definition.needs("cost") and MILLISECONDS in set(frame["rate"]):
+        processors = {audit.job.run.read_record()["hardware"]["cpu"] for audit in audits}
+        notes = [leaderboard.note_on_costs(f"{' or '.join(sorted(processors))}, in each audit")]
+    text, lines = planned.write(costs, notes)
     show(text)
     return lines
 
 
 def _finished(path: Path, spec: RunSpec, row: str) -> Source:
     run = Run(path.absolute())
-    source = Source(row, 0, Job(row, (), run, spec, {name: {} for name in run.sets()}))
-    if not run.sets() or source.frame().empty:
+    scored: Sets = {name: {} for name in rates.latest(run.sets())}
+    source = Source(row, 0, Job(row, (), run, spec, scored))
+    if not scored or source.frame().empty:
         raise BioveilError(f"{path} has not finished. Repeat its command.")
     return source
-
-
-def _sets(sources: Sequence[Source]) -> tuple[list[str], tuple[str, ...]]:
-    """Those that the runs were tested on, and those of them whose pairs were drawn."""
-    frame = rates.joined(source.frame() for source in sources)
-    sets, drawn = [], []
-    for name in frame.loc[(frame["set"] != "val") & (frame["resampled"] != ""), "set"].unique():
-        bare = name.removesuffix("-drawn")
-        if bare != name and not benchmarks.known(bare).has_pairs:
-            drawn.append(bare)
-        sets.append(bare if bare in drawn else name)
-    if not sets:
-        raise BioveilError("None of the runs was tested on a benchmark. Use `bioveil test` first.")
-    return list(dict.fromkeys(sets)), tuple(drawn)
 
 
 def _joined(kind: str, audited: bool) -> Definition:
@@ -167,9 +158,8 @@ def _flattened(options: dict[str, Any], above: str = "") -> dict[str, str]:
         if isinstance(value, dict):
             flat |= _flattened(value, f"{name}.")
         elif name not in _DERIVED:
-            flat[name] = (
-                value.rpartition(".")[2] if key.endswith("class_path") else json.dumps(value)
-            )
+            is_class = key.endswith("class_path")
+            flat[name] = value.rpartition(".")[2] if is_class else json.dumps(value)
     return flat
 
 

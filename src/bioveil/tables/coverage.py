@@ -1,10 +1,9 @@
-"""Where a table's sets lie, and whether they can fill its columns, known before it trains."""
+"""Whether a table's sets can fill its columns, known before it trains."""
 
 import re
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from bioveil import benchmarks
 from bioveil.errors import BioveilError
@@ -13,31 +12,14 @@ from bioveil.runs.spec import RunSpec
 from bioveil.tables.definition import Definition
 
 
-class Coverage(NamedTuple):
-    """The sets whose pairs are `drawn`, and the sets and columns that do not go together."""
-
-    drawn: tuple[str, ...] = ()
-    lacking: tuple[tuple[str, str], ...] = ()
-
-
-def locate(root: Path, typed: str, strict: bool) -> dict[str, str]:
-    """The set as an entry of --data.benchmarks."""
-    located = benchmarks.locate(root, typed)
-    if not located:
-        name = typed.removesuffix(".bin")
-        folder, file = benchmarks.folder_of(name), benchmarks.known(name).bin or f"{name}.bin"
-        _stays_empty(f"The benchmark {folder} goes in {root / folder}, or {root / file}.", strict)
-    return located
-
-
 def check(
     table: Definition, sets: Sequence[str], specs: Sequence[RunSpec], strict: bool
-) -> Coverage:
-    """`specs` are one row's, under one seed."""
+) -> list[str]:
+    """Returns the columns that IJB leaves to another set. `specs` are one row's, under one seed."""
     wanted = {name: entry for spec in specs for name, entry in spec.inputs.sets.items()}
     protocols = specs[0].inputs.protocols
     paired = any(protocols.get(name) for name in sets)
-    drawn, lacking = [], []
+    lacking = []
     for name in sets:
         folder = name if name in wanted else benchmarks.folder_of(name)
         if folder not in wanted:
@@ -46,26 +28,23 @@ def check(
             continue
         lists = protocols.get(folder, {})
         if f"{name}-drawn" in lists and not benchmarks.known(name).has_pairs:
-            drawn.append(name)
             lists = {name: lists[f"{name}-drawn"]}
         for column in table.by_name.values():
+            heading, gap = table.column(name, column), None
             needs_list = column.source in ("pairs", "searches") and "@far" not in column.name
             if folder in protocols and not lists and paired and needs_list:
-                lacking.append((name, column.name))  # IJB's, beside a set that has it
-                continue
-            gap = None
-            if column.source == "pairs":
+                lacking.append(heading)
+            elif column.source == "pairs":
                 gap = _gap_in_pairs(column.name, name, wanted[folder]["settings"], lists)
             elif column.source == "searches":
                 gap = _gap_in_searches(column.name, wanted[folder], name == folder)
             if gap:
-                heading = table.column(name, column)
-                _stays_empty(f"The column {heading} cannot be filled: {gap}.", strict)
+                stays_empty(f"The column {heading} cannot be filled: {gap}.", strict)
                 break
-    return Coverage(tuple(drawn), tuple(lacking))
+    return lacking
 
 
-def _stays_empty(message: str, strict: bool) -> None:
+def stays_empty(message: str, strict: bool) -> None:
     """Few people hold all of a paper's benchmarks, so only those that the user chose must serve."""
     if strict:
         raise BioveilError(message)

@@ -48,12 +48,8 @@ class Column:
         source = rate.source(kind)
         # Any attack's name may come before a rate of the audit.
         suited = source == "audit" or all(part.source(kind) == source for part in conditions)
-        if (
-            not source
-            or not suited
-            or rate.is_condition
-            or (source == "searches" and not conditions)
-        ):
+        lacks_condition = source == "searches" and not conditions
+        if not source or not suited or rate.is_condition or lacks_condition:
             known = ", ".join(known.name for known in rates.RATES if known.source(kind))
             raise BioveilError(
                 f"{name} is no column of a {kind} table. Its rates are {known}, and a search has "
@@ -87,7 +83,7 @@ class Definition:
         own_rows: The options of the rows that are not built in.
         columns: In groups that are shown together. Most are measured on each set.
         sets: Of every scale that the table has.
-        paper: The published values, by row and in the order of `paper_columns`.
+        published: The paper's values, by column and then by row.
         headline: The column that has the set's name alone.
         file: A user's.
         curves: The frontier's rows, by the line that joins them.
@@ -109,8 +105,7 @@ class Definition:
     marks: dict[str, str] = field(default_factory=dict)
     audit: dict[str, Any] = field(default_factory=dict)
     scales: dict[str, dict[str, Any]] = field(default_factory=dict)
-    paper_columns: list[str] = field(default_factory=list)
-    paper: dict[str, list[float]] = field(default_factory=dict)
+    published: dict[str, dict[str, float]] = field(default_factory=dict)
     headline: str | None = None
     sparse: bool = False
     file: Path | None = None
@@ -135,16 +130,8 @@ class Definition:
     def start(self, scale: str) -> Options:
         """What every row's options begin with."""
         given = self.scales.get(scale, {})
-        return Options.of(given.get("config", f"{self.kind}/{scale}")) | dict(
-            given.get("options", {})
-        )
-
-    def published(self, name: str) -> dict[str, float]:
-        """The paper's values of a column, by row."""
-        by_row = {
-            row: dict(zip(self.paper_columns, self.paper[row], strict=True)) for row in self.paper
-        }
-        return {row: values[name] for row, values in by_row.items() if values.get(name) is not None}
+        config = given.get("config", f"{self.kind}/{scale}")
+        return Options.of(config) | dict(given.get("options", {}))
 
     def needs(self, source: str) -> bool:
         return any(column.source == source for column in self.by_name.values())
@@ -186,7 +173,6 @@ def _validated(content: Any) -> dict[str, Any]:
     """In its long form, with columns in groups and with scales named."""
     if not isinstance(content, dict):
         raise BioveilError("A table has the keys rows, sets and columns, or extends another.")
-    content = {"columns" if key == "rates" else key: value for key, value in content.items()}
     for key in content.keys() & _BY_SCALE:
         value, scales = content[key], {_EVERY, *SCALES}
         if not isinstance(value, dict) or not value.keys() & scales:
@@ -205,7 +191,7 @@ def _validated(content: Any) -> dict[str, Any]:
             stray = next(key for key in fault.instance if key not in keys)
             message = f"{stray} is none of the keys {', '.join(keys)}"
         raise BioveilError(f"{place}: {message}." if place else f"{message}.")
-    return dict(content)
+    return content
 
 
 def _built(content: dict[str, Any], path: Path, scale: str | None) -> Definition:
@@ -217,7 +203,8 @@ def _built(content: dict[str, Any], path: Path, scale: str | None) -> Definition
     rows, own_rows = _rows(content.get("rows", []), base, path.parent)
     columns = _columns(content.get("columns", []), base)
     first_rates = [column.name for column in columns[0] if column.is_rate]
-    joined = {key: value for key, value in content.items() if key != "extends"}
+    joined = {key: content[key] for key in content.keys() - {"extends", "paper", "paper_columns"}}
+    joined["published"] = base.published | _published(content)
     joined |= {"rows": rows, "own_rows": own_rows, "columns": columns}
     joined.setdefault("baseline", base.baseline or rows[0])
     joined.setdefault("plotted", base.plotted or first_rates[:1])
@@ -304,5 +291,13 @@ def _check_names(table: Definition, marked: list[str]) -> None:
         for name in names:
             if name not in known:
                 raise BioveilError(f"{key} names {name}, which is none of {', '.join(known)}.")
-    if any(len(values) != len(table.paper_columns) for values in table.paper.values()):
+
+
+def _published(content: dict[str, Any]) -> dict[str, dict[str, float]]:
+    names, paper = content.get("paper_columns", []), content.get("paper", {})
+    if any(len(values) != len(names) for values in paper.values()):
         raise BioveilError("Each row of paper needs a value for each of paper_columns.")
+    return {
+        name: {row: values[place] for row, values in paper.items() if values[place] is not None}
+        for place, name in enumerate(names)
+    }

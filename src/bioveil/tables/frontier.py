@@ -20,7 +20,7 @@ _FINE_TUNING = {"demo": 2, "desk": 4, "adapted": 1}
 
 
 def varied(
-    vary: str | None = None, values: Sequence[Any] = (), budgets: Sequence[float] = ()
+    vary: str | None = None, values: Sequence[Any] = (), budgets: Sequence[Any] = ()
 ) -> tuple[str, Sequence[Any]]:
     """The option that varies, and its value at each point."""
     if bool(vary) != bool(values) or (vary and budgets):
@@ -45,28 +45,24 @@ def definition(
     if epochs:
         note = f"Each noisier point is fine-tuned from the one before, for {epochs} epochs."
     photos = [[f"{attack}/{kind} photo" for attack in _ATTACKS] for kind in ("same", "other")]
+    groups = [("accuracy", *group) for group in (LEAKS, *photos)]
     table = Definition(
         FRONTIER,
         "Accuracy against leakage",
         baseline=JUDGE,
-        columns=[
-            [Column.of(name, "face") for name in ("accuracy", *group)] for group in (LEAKS, *photos)
-        ],
+        columns=[[Column.of(name, "face") for name in group] for group in groups],
         plotted=["accuracy"],
         against=list(LEAKS),
         sets={scale: ["synthetic" if scale == "demo" else "lfw"]},
         notes=[f"A lower budget is noisier. {note}" if option == NOISE else note],
     )
     word = "budget" if option == NOISE else option.rpartition(".")[2]
+    labels = [f"{value:g}" if isinstance(value, float) else value for value in values]
     for row in rows:
         method, options = row_options(row, "face")
         if method in (JUDGE, SEALED):
-            raise BioveilError(
-                f"{FRONTIER} cannot vary {SEALED}, nor {JUDGE}, its baseline and judge."
-            )
-        names = [
-            f"{method}, {word} " + (f"{v:g}" if isinstance(v, float) else str(v)) for v in values
-        ]
+            raise BioveilError(f"{FRONTIER} cannot vary {SEALED}, nor its baseline {JUDGE}.")
+        names = [f"{method}, {word} {label}" for label in labels]
         if len({*names} - {*table.points}) < len(names):
             raise BioveilError(f"A point of {method} is the same run as another. Name each once.")
         points = [Options() | {option: value} for value in values]
@@ -81,7 +77,7 @@ def definition(
     return table
 
 
-def _noisier(spec: RunSpec, budgets: Sequence[float], epochs: int | None) -> list[Options]:
+def _noisier(spec: RunSpec, budgets: Sequence[Any], epochs: int | None) -> list[Options]:
     model, tuning = spec.model_options, {}
     if epochs:
         epochs = min(epochs, spec.config["trainer"]["max_epochs"])
@@ -97,9 +93,8 @@ def _noisier(spec: RunSpec, budgets: Sequence[float], epochs: int | None) -> lis
 
 def _require_noise(spec: RunSpec, method: str) -> None:
     noise = spec.model_options.get("noise")
-    if spec.model_options.get("protection") or not (
-        spec.method != JUDGE if noise is None else noise
-    ):
+    noisy = spec.method != JUDGE if noise is None else noise
+    if spec.model_options.get("protection") or not noisy:
         raise BioveilError(
             f"{method} has none of the built-in noise. Name one of its options with --vary, as in "
             "--vary model.protection.sigma --values 0.02,0.04,0.08."

@@ -2,12 +2,12 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from bioveil.metrics.protocols import flagged
 from bioveil.rates import Cell, Columns
 from bioveil.reports import text
-from bioveil.reports.documents import Entry, Float
+from bioveil.reports.documents import Entry, Shown
 from bioveil.tables.definition import Column
 
 DIFFERENCE_COLUMNS = "row", "column", "value", "low", "high", "p", "holm", "flags"
@@ -22,69 +22,28 @@ ARROWS = "↑ and ↓ differ from {} by a paired test at 5%, with Holm's correct
 _FINDINGS = 4
 
 
-class Slot(NamedTuple):
-    """A column on one set, under its `name` in table.csv."""
-
-    name: str
-    set_name: str
-    column: Column
-
-    @property
-    def title(self) -> str:
-        return self.column.title(self.set_name)
-
-
-class Shown(NamedTuple):
-    """A column's entries by row, under its `header` in plain text and its `title` in a paper."""
-
-    header: str
-    title: str
-    entries: dict[str, Entry]
-    flags: Sequence[str] = ()
-
-
 def common_flags(cells: Iterable[Cell]) -> list[str]:
     first, *rest = [cell.flags for cell in cells] or [()]
     return [flag for flag in first if all(flag in flags for flags in rest)]
 
 
-def entry(cell: Cell, remarks: Sequence[str]) -> Entry:
-    value, interval = text.quantity(cell.estimate.value), ""
-    if cell.is_rate:
-        value, _, interval = text.cell(cell.estimate._asdict()).partition(" ")
-    return Entry(value, flagged(interval, remarks).strip(), cell.arrow)
-
-
-def measured(slot: Slot, cells: Mapping[str, Cell], seeds: int) -> Shown:
-    """A flag that only some rows have is left to the caption."""
-    entries = {row: Entry(label) for row, label in slot.column.texts.items()}
+def measured(name: str, column: Column, set_name: str, cells: dict[str, Cell], seeds: int) -> Shown:
+    """Under its `name` in table.csv. A flag that only some rows have is left to the caption."""
+    entries = {row: Entry(label) for row, label in column.texts.items()}
     for row, cell in cells.items():
-        entries[row] = entry(cell, [f"{cell.seeds} of {seeds} seeds"] if cell.seeds < seeds else [])
+        value, interval = text.quantity(cell.estimate.value), ""
+        if cell.is_rate:
+            value, _, interval = text.cell(cell.estimate._asdict()).partition(" ")
+        remarks = [f"{cell.seeds} of {seeds} seeds"] if cell.seeds < seeds else []
+        entries[row] = Entry(value, flagged(interval, remarks).strip(), cell.arrow)
     # By the printed values, so that two which look equal are both bold.
     values = {row: float(entries[row].text.replace(",", "")) for row in cells}
-    if slot.column.better and len(set(values.values())) > 1:
-        best = (max if slot.column.better == "higher" else min)(values.values())
+    if column.better and len(set(values.values())) > 1:
+        best = (max if column.better == "higher" else min)(values.values())
         entries |= {row: entries[row]._replace(best=True) for row in values if values[row] == best}
     flags = common_flags(cells.values())
-    header = flagged(slot.name, [flag for flag in flags if flag != slot.set_name])
-    return Shown(header, slot.title, entries, flags)
-
-
-def as_text(block: Sequence[Shown]) -> text.Table:
-    """The first column has every row."""
-    rows = [[str(shown.entries.get(row, "")) for shown in block] for row in block[0].entries]
-    return [[shown.header for shown in block], *rows]
-
-
-def as_float(block: Sequence[Shown]) -> Float:
-    rows = [[shown.entries.get(row, Entry("")) for shown in block] for row in block[0].entries]
-    notes = []
-    for flag in dict.fromkeys(flag for shown in block for flag in shown.flags):
-        titles = [shown.title for shown in block if flag in shown.flags]
-        notes.append(f"Flagged in {', '.join(titles)}: {flag}.")
-    if any(cell.best for row in rows for cell in row):
-        notes.append("The best value of a column is bold.")
-    return Float([shown.title for shown in block], rows, notes)
+    header = flagged(name, [flag for flag in flags if flag != set_name])
+    return Shown(header, column.title(set_name), entries, flags)
 
 
 def findings(columns: Sequence[Shown]) -> list[str]:
@@ -118,12 +77,6 @@ def appendix(lines: Sequence[tuple[Any, ...]], baseline: str) -> dict[str, text.
     return {f"Differences from {baseline}": [header, *rows]} if rows else {}
 
 
-def untested(cells: Mapping[str, Cell], baseline: str) -> list[str]:
-    """The rows that were measured beside the baseline, but not on its trials or seeds."""
-    others = [row for row in cells if row != baseline and baseline in cells]
-    return [row for row in others if not cells[row].difference]
-
-
 def notes_on_tests(columns: Columns, seeds: int, baseline: str, rows: Collection[str]) -> list[str]:
     notes = [
         "Percent [95% interval], from one seed: intervals and tests cover the choice of test "
@@ -135,15 +88,17 @@ def notes_on_tests(columns: Columns, seeds: int, baseline: str, rows: Collection
     if baseline not in rows:
         return [*notes, f"Nothing is tested, since the baseline {baseline} is not a row."]
     notes.append(ARROWS.format(baseline))
-    rates = {
-        name: cells for name, cells in columns.items() if any(c.is_rate for c in cells.values())
-    }
-    lacking = [name for name, cells in rates.items() if baseline not in cells]
+    lacking, apart = [], []
+    for name, cells in columns.items():
+        rated = [row for row in cells if cells[row].is_rate and row != baseline]
+        if baseline in cells:
+            apart += [row for row in rated if not cells[row].difference]
+        elif rated:
+            lacking.append(name)
     if lacking:
         notes.append(f"Not tested, since {baseline} has no value: {', '.join(lacking)}.")
-    apart = dict.fromkeys(row for cells in rates.values() for row in untested(cells, baseline))
     if apart:
-        notes.append(f"Not tested, for lack of shared trials: {', '.join(apart)}.")
+        notes.append(f"Not tested, for lack of shared trials: {', '.join(dict.fromkeys(apart))}.")
     return notes
 
 
@@ -151,11 +106,10 @@ def notes_on_flags(columns: Columns) -> list[str]:
     """Of those that only some rows of a column have."""
     rows: dict[str, dict[str, None]] = {}
     for cells in columns.values():
-        common = common_flags(cells.values())
+        common = set(common_flags(cells.values()))
         for row, cell in cells.items():
-            for flag in cell.flags:
-                if flag not in common:
-                    rows.setdefault(flag, {})[row] = None
+            for flag in sorted(set(cell.flags) - common):
+                rows.setdefault(flag, {})[row] = None
     return [f"Flagged for {', '.join(rows[flag])}: {flag}." for flag in rows]
 
 

@@ -63,9 +63,8 @@ def run(request: Request, launch: Launch, show: Callable[[str], object]) -> pd.D
     show("\n\n".join(texts))
     require_finished(jobs)
     # Only the runs can show what a user's own scorer calls its rates.
-    empty = set(lines[0].query("paper.isna()")["column"]) - set(
-        lines[0].query("seeds > 0")["column"]
-    )
+    filled = lines[0].query("seeds > 0 or paper.notna()")
+    empty = set(lines[0]["column"]) - set(filled["column"])
     if tables[0].definition.file and empty:
         raise BioveilError(
             f"Every run has finished, but none gave {', '.join(sorted(empty))}. A run's "
@@ -81,16 +80,13 @@ def plan(request: Request, command: str = "") -> list[Table]:
     if scale not in SCALES:
         raise BioveilError(f"Unknown scale {scale}. Choose from {', '.join(SCALES)}.")
     if (scale == "adapted") != bool(request.teacher):
-        raise BioveilError(
-            "--scale adapted needs --teacher, a pretrained model, and no other does."
-        )
+        raise BioveilError("--scale adapted, and no other, needs --teacher, a pretrained model.")
     effort = {option: value for option, value in request.effort.items() if value is not None}
     varied = {option: effort.pop(option) for option in _OF_THE_FRONTIER if option in effort}
-    request = replace(
-        request, table=ALL if name == ALL else request.table, scale=scale, effort=effort
-    )
+    request = replace(request, scale=scale, effort=effort)
     if name == FRONTIER:
-        request, definitions = _frontier(request, *frontier.varied(**varied))
+        definitions = [_frontier(request, *frontier.varied(**varied))]
+        request = replace(request, rows=())  # they have become its curves
     elif varied:
         raise BioveilError(f"--{next(iter(varied))} is an option of {FRONTIER}.")
     else:
@@ -108,31 +104,24 @@ def plan(request: Request, command: str = "") -> list[Table]:
     return tables
 
 
-def _frontier(
-    request: Request, option: str, values: Sequence[Any]
-) -> tuple[Request, list[Definition]]:
-    """The request for its points, and its table."""
+def _frontier(request: Request, option: str, values: Sequence[Any]) -> Definition:
     if len(request.sets) > 1 or request.baseline or request.overrides.get(option):
-        raise BioveilError(
-            f"{FRONTIER} takes one set and no --baseline, and sets --{option} itself."
-        )
+        raise BioveilError(f"{FRONTIER} sets --{option} itself, and has one set and no --baseline.")
     changes = request.overrides | ({"model.teacher": request.teacher} if request.teacher else {})
-    table = frontier.definition(
-        request.rows or frontier.ROWS, request.scale, changes, option, values
-    )
-    baseline = TEACHER if request.teacher else frontier.JUDGE
-    return replace(request, rows=[baseline, *table.points]), [table]
+    rows = request.rows or frontier.ROWS
+    table = frontier.definition(rows, request.scale, changes, option, values)
+    return replace(table, rows=[TEACHER if request.teacher else frontier.JUDGE, *table.points])
 
 
 def _definitions(request: Request) -> list[Definition]:
-    names = PAPERS if request.table == ALL else [request.table]
+    names = PAPERS if request.table.lower() == ALL else [request.table]
     named = [Definition.named(name, request.scale) for name in names]
     tables = [table for table in named if request.scale in table.sets]
     if not tables:
         hint = " The scale adapted is for faces." if request.teacher else ""
         scales = ", ".join(named[0].sets)
         raise BioveilError(f"{request.table} has sets only at the scales {scales}.{hint}")
-    if request.table != ALL:
+    if request.table.lower() != ALL:
         return tables
     if request.sets or request.baseline:
         raise BioveilError("--sets and --baseline are for one table, and not for `all`.")
@@ -150,7 +139,7 @@ def _rows(table: Definition, request: Request) -> dict[str, Options]:
         built_in = packaged_row(row, table.kind)
         if row.lower() == TEACHER and request.teacher:
             continue
-        if request.table == ALL and built_in not in table.rows:
+        if request.table.lower() == ALL and built_in not in table.rows:
             continue
         if row in table.own_rows:
             rows[row] = table.own_rows[row]
@@ -190,8 +179,15 @@ def _benchmarks(tables: list[Definition], request: Request) -> dict[str, str]:
         strict = _must_fill(table, request) or table.needs("audit")
         for name, typed in _sets(table, request).items():
             options = (f"data.benchmarks.{key}" for key in (name, benchmarks.folder_of(name)))
-            if not request.overrides.get(*options):
-                located |= coverage.locate(data_root(request.data), typed, strict)
+            if request.overrides.get(*options):
+                continue
+            root, folder = data_root(request.data), benchmarks.folder_of(name)
+            entry = benchmarks.locate(root, typed)
+            if not entry:
+                file = root / (benchmarks.known(name).bin or f"{name}.bin")
+                message = f"The benchmark {folder} goes in {root / folder}, or {file}."
+                coverage.stays_empty(message, strict)
+            located |= entry
     return located
 
 
@@ -211,13 +207,13 @@ class _Planning:
         places = product(self.rows, range(request.seeds))
         fits = [Source(row, seed, job) for row, seed in places for job in self._jobs(row, seed)]
         specs = [job.spec for job in self.jobs[fits[0].row, 0] if job.spec]
-        covered = coverage.check(table, self.sets, specs, _must_fill(table, request))
+        lacking = coverage.check(table, self.sets, specs, _must_fill(table, request))
         sources = [*fits, *self._audits(fits, specs[0])]
         folder = request.out / f"{table.name}-{request.scale}"
         if request.overrides.values:
             changed = f"Changed from that scale: {' '.join(request.overrides.arguments())}."
             table = replace(table, notes=[*table.notes, changed])
-        return Table(table, request.scale, self.sets, baseline, sources, folder, command, covered)
+        return Table(table, request.scale, self.sets, baseline, sources, folder, command, lacking)
 
     def _baseline(self) -> str:
         table, asked = self.definition, self.request.baseline
@@ -253,9 +249,8 @@ class _Planning:
     def _job(self, row: str, seed: int, ending: str) -> Job:
         table, request = self.definition, self.request
         name = row + ending + (f", seed {seed}" if request.seeds > 1 else "")
-        options = table.start(request.scale) | self.rows.get(
-            row, Options.of(KINDS[table.kind].unprotected)
-        )
+        unprotected = Options.of(KINDS[table.kind].unprotected)  # for the judge
+        options = table.start(request.scale) | self.rows.get(row, unprotected)
         options |= Options() | self.data[ending] | request.overrides | {"seed_everything": seed}
         options |= table.points.get(row, {})
         if request.teacher and row == TEACHER:
@@ -271,9 +266,7 @@ class _Planning:
             raise BioveilError(f"For {name}: {error}{hint}") from error
         method = job.spec and job.spec.method
         if packaged_row(row, table.kind) not in (None, SEALED, method):
-            raise BioveilError(
-                f"The options turn the row {row} into {method}. Give that a config file."
-            )
+            raise BioveilError(f"The options turn the row {row} into {method}. Use a config file.")
         for (other, _), jobs in self.jobs.items():
             if job in jobs and SEALED not in (row, other):
                 raise BioveilError(f"With these options, {name} is the same run as {job.name}.")
@@ -282,20 +275,20 @@ class _Planning:
     def _audits(self, fits: list[Source], first: RunSpec) -> list[Source]:
         table, request = self.definition, self.request
         if not table.needs("audit"):
-            if request.effort:
-                option = next(iter(request.effort))
-                raise BioveilError(
-                    f"--{option} is for a table that audits its rows, as leaderboard does."
-                )
+            for option in request.effort:
+                raise BioveilError(f"--{option} is for a table with audits, such as leaderboard.")
             return []
         given, judges = table.audit | request.effort, {}
         if request.teacher and not given.get("judge"):
             raise BioveilError("At the adapted scale, name a second pretrained model with --judge.")
-        audits = leaderboard.Audits.of(table, self.sets, given, first, request.data)
+        options, entry = leaderboard.audit_options(table, self.sets, given, first)
+        data = Path(request.data).expanduser().absolute() if request.data else None
         if table.curves and not given.get("judge"):
             judges = {fit.seed: fit.job for fit in fits if fit.row == frontier.JUDGE}
         elif not given.get("judge"):
             # One judge for all, which the unprotected row cannot be if it is attacked itself.
             judges = dict.fromkeys(range(request.seeds), self._jobs(_JUDGE, _JUDGES_SEED)[0])
-        sources = [audits.source(fit, judges.get(fit.seed)) for fit in fits]
-        return [source for source in sources if source]
+        audits = [
+            leaderboard.audit(fit, judges.get(fit.seed), options, entry, data) for fit in fits
+        ]
+        return [audit for audit in audits if audit]

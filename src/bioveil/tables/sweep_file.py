@@ -51,14 +51,6 @@ class Sweep:
         return str(self.content["metric"]["name"])
 
     @property
-    def maximise(self) -> bool:
-        return bool(self.content["metric"].get("goal") == "maximize")
-
-    @property
-    def method(self) -> str:
-        return str(self.content["method"])
-
-    @property
     def scale(self) -> str | None:
         return next((match[2] for match in map(_SCALE.match, self.options.configs) if match), None)
 

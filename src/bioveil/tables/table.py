@@ -10,20 +10,19 @@ from typing import Any
 
 import pandas as pd
 
-from bioveil import files, rates
+from bioveil import benchmarks, files, rates
 from bioveil.callbacks.scoring import figures
 from bioveil.metrics.protocols import flagged
 from bioveil.rates import Columns
 from bioveil.reports import documents, plots
-from bioveil.reports.documents import Entry
+from bioveil.reports.documents import Entry, Shown
 from bioveil.results.records import read_metrics
 from bioveil.runs.jobs import Job
 from bioveil.tables import layout
-from bioveil.tables.coverage import Coverage
 from bioveil.tables.definition import TEACHER, Column, Definition
-from bioveil.tables.layout import Shown, Slot
 
 TABLE_FORMAT = 1
+Block = dict[str, tuple[str, Column]]  # columns with their sets, by their names in table.csv
 
 
 @dataclass(eq=False)
@@ -40,31 +39,35 @@ class Source:
     job: Job
     aliases: Mapping[str, str] = field(default_factory=dict)
     trials: str = ""
-    _frame: pd.DataFrame | None = field(default=None, init=False)
-
-    def is_finished(self) -> bool:
-        return self._frame is not None or self.job.is_finished()
 
     def frame(self) -> pd.DataFrame:
-        """Its rates, which are read once. There are none until the job has finished."""
-        if self._frame is None:
-            if not self.job.is_finished():
-                return rates.joined([])
-            frame = rates.read(self.job.run.path, self.row, self.seed, self.job.sets)
-            frame = frame.assign(trials=frame["trials"] + self.trials)
-            renamed = frame.assign(rate=frame["rate"].map(self.aliases)).dropna(subset="rate")
-            self._frame = rates.joined([frame, renamed])
-        return self._frame
+        """Its rates. There are none until the job has finished."""
+        return self._rates if self.job.is_finished() else rates.joined([])
+
+    @cached_property
+    def _rates(self) -> pd.DataFrame:
+        frame = rates.read(self.job.run.path, self.row, self.seed, self.job.sets)
+        frame["trials"] += self.trials
+        # Drawn pairs take their set's name, unless that would pass for a published list.
+        for name in self.job.sets:
+            drawn = (frame["set"] == f"{name}-drawn") & (not benchmarks.known(name).has_pairs)
+            flags = frame["flags"].map(lambda flags: (*flags, "drawn pairs"))
+            frame.loc[drawn, "set"], frame.loc[drawn, "flags"] = name, flags[drawn]
+        renamed = frame.assign(rate=frame["rate"].map(self.aliases)).dropna(subset="rate")
+        return rates.joined([frame, renamed])
 
     def entries(self) -> dict[str, dict[str, Any]]:
         """What metrics.json has of the job's sets, once it has finished."""
-        scored = self.job.run.sets() if self.is_finished() else {}
+        scored = self.job.run.sets() if self.job.is_finished() else {}
         return {name: scored[name] for name in self.job.sets if name in scored}
 
 
 @dataclass(frozen=True)
 class Table:
-    """A definition with its jobs. `sources` has those that train or score, and then the audits."""
+    """A definition with its jobs. `sources` has those that train or score, and then the audits.
+
+    `lacking` names the columns that their set cannot have.
+    """
 
     definition: Definition
     scale: str | None
@@ -73,7 +76,7 @@ class Table:
     sources: Sequence[Source]
     folder: Path
     command: str
-    coverage: Coverage
+    lacking: Sequence[str] = ()
 
     @property
     def jobs(self) -> list[Job]:
@@ -88,44 +91,38 @@ class Table:
         return len({source.seed for source in self.sources})
 
     @cached_property
-    def blocks(self) -> list[list[Slot]]:
+    def blocks(self) -> list[Block]:
         """A group of several columns has a block for each set, unless some column has no set."""
         table, blocks = self.definition, []
-        published = dict.fromkeys(name.partition("/")[0] for name in table.paper_columns)
+        published = dict.fromkeys(name.partition("/")[0] for name in table.published)
         for group in table.columns:
             whole = len(group) == 1 or not all(column.has_set for column in group)
             parts = [list(self.sets)] if whole else [[name] for name in self.sets]
             parts[-1] += [name for name in published if name not in self.sets]
             for names in parts:
-                pairs = [pair for pair in product(names, group) if self._has(*pair)]
-                slots = [Slot(table.column(name, column), name, column) for name, column in pairs]
-                blocks.append(sorted(slots, key=lambda slot: not slot.column.has_set))
+                pairs = sorted(product(names, group), key=lambda pair: not pair[1].has_set)
+                blocks.append({table.column(*pair): pair for pair in pairs if self._has(*pair)})
         return blocks
 
     def _has(self, set_name: str, column: Column) -> bool:
         """A column without a set, and any of the audit, belongs to the first set."""
-        if (set_name, column.name) in self.coverage.lacking:
-            return False
-        return set_name == self.sets[0] or (column.has_set and column.source != "audit")
+        suits = set_name == self.sets[0] or (column.has_set and column.source != "audit")
+        return suits and self.definition.column(set_name, column) not in self.lacking
 
     def columns(self, costs: Sequence[pd.DataFrame] = ()) -> Columns:
         """From the runs that have finished so far."""
         frame = rates.joined([*(source.frame() for source in self.sources), *costs])
-        for name in self.coverage.drawn:
-            drawn = frame[frame["set"] == f"{name}-drawn"]
-            flags = [(*flags, "drawn pairs") for flags in drawn["flags"]]
-            frame = rates.joined([frame, drawn.assign(set=name, flags=flags)])
         wanted = {
-            slot.name: (slot.set_name, slot.column.name)
-            for slot in chain.from_iterable(self.blocks)
-            if slot.set_name in self.sets and not slot.column.texts
+            name: (set_name, column.name)
+            for block in self.blocks
+            for name, (set_name, column) in block.items()
+            if set_name in self.sets and not column.texts
         }
         columns, sparse = rates.pivot(frame, wanted, self.baseline), self.definition.sparse
         return {name: cells for name, cells in columns.items() if cells or not sparse}
 
     def lines(self, columns: Columns) -> pd.DataFrame:
-        paper = {name: self.definition.published(name) for name in self.definition.paper_columns}
-        return rates.table_lines(columns, self.rows, paper)
+        return rates.table_lines(columns, self.rows, self.definition.published)
 
     def write(
         self, costs: Sequence[pd.DataFrame] = (), remarks: Sequence[str] = ()
@@ -140,7 +137,7 @@ class Table:
         document = documents.Document(
             title,
             notes,
-            [layout.as_text(block) for block in blocks],
+            [documents.as_table(block) for block in blocks],
             layout.appendix(differences, self.baseline),
             self._plots(columns),
             {"command": self.command} | listings(self.sources),
@@ -153,21 +150,22 @@ class Table:
         runs = {job.name: str(job.run.path) for job in self.jobs}
         files.write_json(self.folder / "table.json", record | {"runs": runs})
         files.write_text(self.folder / "table.md", document.markdown())
-        floats = documents.latex(self.folder.name, title, notes, list(map(layout.as_float, blocks)))
-        files.write_text(self.folder / "table.tex", floats)
+        latex = documents.latex(self.folder.name, title, notes, blocks)
+        files.write_text(self.folder / "table.tex", latex)
         files.write_text(self.folder / "report.html", document.html())
         return f"{document.text()}\nThe files are in {self.folder}.", lines
 
-    def _shown(self, block: list[Slot], columns: Columns) -> list[Shown]:
+    def _shown(self, block: Block, columns: Columns) -> list[Shown]:
         """The rows' names, and each measured column beside the paper's."""
         shown = [Shown("Row", "Method", {row: Entry(self._label(row)) for row in self.rows})]
-        for slot in block:
-            if slot.name in columns or slot.column.texts:
-                shown.append(layout.measured(slot, columns.get(slot.name, {}), self.seeds))
-            paper = self.definition.published(slot.name)
+        for name, (set_name, column) in block.items():
+            if name in columns or column.texts:
+                cells = columns.get(name, {})
+                shown.append(layout.measured(name, column, set_name, cells, self.seeds))
+            paper = self.definition.published.get(name, {})
             entries = {row: Entry(f"{paper[row]:.2f}") for row in self.rows if row in paper}
             if entries:
-                shown.append(Shown(f"Paper: {slot.name}", f"Paper: {slot.title}", entries))
+                shown.append(Shown(f"Paper: {name}", f"Paper: {column.title(set_name)}", entries))
         return shown
 
     def _at_scale(self, title: str) -> str:
@@ -194,14 +192,13 @@ class Table:
                 notes.append(f"The row {row} uses {', '.join(spec.own_classes)}.")
         for name, entry in self.sources[0].entries().items():
             if name != "val" and entry.get("identities") and self.definition.kind == "face":
-                notes.append(
-                    "{} has {images:,} images of {identities:,} people.".format(name, **entry)
-                )
+                images, people = entry["images"], entry["identities"]
+                notes.append(f"{name} has {images:,} images of {people:,} people.")
         audits = [source.entries() for source in self.sources if not source.job.spec]
         notes += [*layout.notes_on_audits(self.sets[0], audits), *remarks]
         notes += layout.notes_on_tests(columns, self.seeds, self.baseline, self.rows)
         notes += layout.notes_on_flags(columns)
-        if self.definition.paper:
+        if self.definition.published:
             notes.append("Paper columns are the authors' values.")
         return [*notes, "An empty cell was not measured."]
 
@@ -218,11 +215,10 @@ class Table:
             flags = layout.common_flags(c for cells in series.values() for c in cells.values())
             title = self._at_scale(flagged(name, flags))
             if series and leaks:
-                paths.append(
-                    self.folder / f"figures/{'frontier' if table.curves else 'leakage'}.png"
-                )
+                kind = "frontier" if table.curves else "leakage"
+                paths.append(self.folder / f"figures/{kind}.png")
                 curves = table.curves or {self._label(row): [row] for row in self.rows}
-                plots.trade_offs(paths[-1], title, *next(iter(series.items())), leaks, curves)
+                plots.trade_offs(paths[-1], title, series, leaks, curves)
             elif series:
                 paths.append(self.folder / f"figures/{name}.png")
                 plots.intervals(paths[-1], title, series)
@@ -260,15 +256,13 @@ class Table:
 
 def _mean_curves(points: dict[str, list[Any]]) -> dict[str, Any]:
     """Each row's points (x, y) as an array (2, N), with the mean y at each x."""
-    frames = {row: pd.DataFrame(pairs) for row, pairs in points.items() if pairs}
-    return {
-        row: frame.groupby(0).mean().reset_index().to_numpy().T for row, frame in frames.items()
-    }
+    means = {row: pd.DataFrame(pairs).groupby(0).mean() for row, pairs in points.items() if pairs}
+    return {row: mean.reset_index().to_numpy().T for row, mean in means.items()}
 
 
 def listings(sources: Iterable[Source]) -> dict[str, str]:
     """Each finished run's options, versions and hardware."""
-    jobs = [source.job for source in sources if source.is_finished()]
+    jobs = [source.job for source in sources if source.job.is_finished()]
     return {
         f"{job.name}: {job.run.path.name}": documents.listed(
             {"options": job.run.read_config(), "record": job.run.read_record()}
