@@ -18,14 +18,8 @@ import pandas as pd
 import yaml
 
 from bioveil import files
-from bioveil.metrics.bootstrap import (
-    LEVEL,
-    Difference,
-    Estimate,
-    holm,
-    over_seeds,
-    paired_difference,
-)
+from bioveil.metrics import bootstrap
+from bioveil.metrics.bootstrap import Difference, Estimate
 from bioveil.results.records import read_estimates, read_metrics
 
 # `resampled` is empty for a plain number. Lines with equal `trials` can be tested in pairs.
@@ -71,7 +65,7 @@ class Cell(NamedTuple):
 
     @property
     def arrow(self) -> str:
-        if not self.difference or self.holm >= LEVEL:
+        if not self.difference or self.holm >= bootstrap.LEVEL:
             return ""
         return "↑" if self.difference.value > 0 else "↓"
 
@@ -181,7 +175,7 @@ def pivot(
         base = rows.pop(baseline, {}) if baseline else {}
         tested = {row: _difference(seeds, base) for row, seeds in rows.items()}
         differences = {row: difference for row, difference in tested.items() if difference}
-        adjusted = holm([difference.p for difference in differences.values()])
+        adjusted = bootstrap.holm([difference.p for difference in differences.values()])
         for row, p in zip(differences, adjusted, strict=True):
             cells[row] = cells[row]._replace(difference=differences[row], holm=p)
         columns[name] = cells
@@ -197,7 +191,7 @@ def _cell(seeds: _Seeds) -> Cell:
     estimates = [_estimate(line) for line in seeds.values()]
     flags = tuple(dict.fromkeys(flag for line in seeds.values() for flag in line["flags"]))
     if estimates[0].resampled:
-        return Cell(over_seeds(estimates), len(seeds), flags)
+        return Cell(bootstrap.over_seeds(estimates), len(seeds), flags)
     return Cell(plain(fmean(estimate.value for estimate in estimates)), len(seeds), flags)
 
 
@@ -209,7 +203,7 @@ def _difference(seeds: _Seeds, baseline: _Seeds) -> Difference | None:
         if line["trials"] == other.get("trials") and line["replicates"] and other["replicates"]:
             first.append(_estimate(line))
             second.append(_estimate(other))
-    return paired_difference(first, second) if first else None
+    return bootstrap.paired_difference(first, second) if first else None
 
 
 def table_lines(

@@ -12,7 +12,8 @@ from fakes import SMALL_FACES, SMALL_PALMS, UNTRACKED
 
 from bioveil.cli import main
 from bioveil.runs.options import Options
-from bioveil.tables import packaged_sweeps, sweep_file
+from bioveil.tables import packaged_sweeps
+from bioveil.tables.sweeps import load
 
 TRIALS = {
     "adaptpfl-ablations": 5,
@@ -110,7 +111,7 @@ def test_an_option_is_never_ignored(refused, arguments, message):
 
 
 def grid(parameters, count):
-    return sweep_file.load(write_sweep(parameters=parameters), None, Options(), None).grid(count)
+    return load(write_sweep(parameters=parameters), None, Options(), None).grid(count)
 
 
 @pytest.mark.parametrize(

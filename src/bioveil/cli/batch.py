@@ -82,11 +82,11 @@ def _reproduce(options: argparse.Namespace) -> None:
 def _sweep(options: argparse.Namespace) -> None:
     tables.sweep_path(options.sweep)
     added, launch = run_overrides(options.rest), cluster.launch_of(options, options.typed)
-    from bioveil.tables import sweep_file, sweeps
+    from bioveil.tables import sweeps
 
-    sweep = sweep_file.load(options.sweep, options.scale, added, options.data, options.teacher)
+    sweep = sweeps.load(options.sweep, options.scale, added, options.data, options.teacher)
     if options.run:
-        if options.scale or not all(map(sweep_file.is_scoring, added.names)):
+        if options.scale or not all(map(sweeps.is_scoring, added.names)):
             raise BioveilError("--run fixes the model and data: add only scorers' options.")
         sweep = sweep.of_run(options.run)
     if options.print:

@@ -21,11 +21,6 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
-def quantity(value: float) -> str:
-    """A count in full, and any other number to three digits."""
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
-
-
 def as_text(table: Table) -> str:
     return tabulate(table, tablefmt="plain", stralign="left", disable_numparse=True)
 

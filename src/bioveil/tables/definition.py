@@ -80,7 +80,7 @@ class Definition:
     """A table at one scale. docs/tables.md explains the keys of its file.
 
     Attributes:
-        own_rows: The options of the rows that are not built in.
+        rows: Each one's options, by its name.
         columns: In groups that are shown together. Most are measured on each set.
         sets: Of every scale that the table has.
         published: The paper's values, by column and then by row.
@@ -95,8 +95,7 @@ class Definition:
     title: str = ""
     kind: str = "face"
     baseline: str = ""
-    rows: list[str] = field(default_factory=list)
-    own_rows: dict[str, Options] = field(default_factory=dict)
+    rows: dict[str, Options] = field(default_factory=dict)
     columns: list[list[Column]] = field(default_factory=list)
     plotted: list[str] = field(default_factory=list)
     against: list[str] = field(default_factory=list)
@@ -200,13 +199,13 @@ def _built(content: dict[str, Any], path: Path, scale: str | None) -> Definition
     if is_users and path.stem.lower() in packaged_tables():
         raise BioveilError("A packaged table has this name, and its folder. Rename the file.")
     base = _base(content, path.stem, scale, is_users)
-    rows, own_rows = _rows(content.get("rows", []), base, path.parent)
+    rows = _rows(content.get("rows", []), base, path.parent)
     columns = _columns(content.get("columns", []), base)
     first_rates = [column.name for column in columns[0] if column.is_rate]
     joined = {key: content[key] for key in content.keys() - {"extends", "paper", "paper_columns"}}
     joined["published"] = base.published | _published(content)
-    joined |= {"rows": rows, "own_rows": own_rows, "columns": columns}
-    joined.setdefault("baseline", base.baseline or rows[0])
+    joined |= {"rows": rows, "columns": columns}
+    joined.setdefault("baseline", base.baseline or next(iter(rows)))
     joined.setdefault("plotted", base.plotted or first_rates[:1])
     joined["notes"] = base.notes + _at_scale(content.get("notes", {}), scale)
     for key in "marks", "audit":
@@ -243,10 +242,8 @@ def _at_scale(by_scale: dict[str, Any], scale: str | None) -> list[Any]:
     return [by_scale[key] for key in (_EVERY, scale) if key in by_scale]
 
 
-def _rows(
-    entries: list[Any], base: Definition, folder: Path
-) -> tuple[list[str], dict[str, Options]]:
-    rows, own_rows = list(base.rows), dict(base.own_rows)
+def _rows(entries: list[Any], base: Definition, folder: Path) -> dict[str, Options]:
+    rows = dict(base.rows)
     for entry in entries:
         given: dict[str, Any] = {"config": entry} if isinstance(entry, str) else entry
         built_in = packaged_row(given["config"], base.kind)
@@ -260,10 +257,8 @@ def _rows(
         for option in "seed_everything", "data.root":
             if option in given.get("options", {}):
                 raise BioveilError(f"The row {name} sets {option}, which the command chooses.")
-        rows.append(name)
-        if is_own:
-            own_rows[name] = options | given.get("options", {})
-    return rows, own_rows
+        rows[name] = options | given.get("options", {})
+    return rows
 
 
 def _columns(entries: list[list[Any]], base: Definition) -> list[list[Column]]:

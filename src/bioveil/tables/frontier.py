@@ -71,7 +71,7 @@ def definition(
             _require_noise(spec, method)
             points = _noisier(spec, values, epochs) if option == NOISE else points
         table.curves[method] = names
-        table.own_rows.update(dict.fromkeys(names, options))
+        table.rows.update(dict.fromkeys(names, options))
         table.points.update(zip(names, points, strict=True))
         table.fine_tuned.update({later: before for before, later in pairwise(names) if epochs})
     return table

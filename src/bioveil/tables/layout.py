@@ -31,7 +31,7 @@ def measured(name: str, column: Column, set_name: str, cells: dict[str, Cell], s
     """Under its `name` in table.csv. A flag that only some rows have is left to the caption."""
     entries = {row: Entry(label) for row, label in column.texts.items()}
     for row, cell in cells.items():
-        value, interval = text.quantity(cell.estimate.value), ""
+        value, interval = text.number(cell.estimate.value), ""
         if cell.is_rate:
             value, _, interval = text.cell(cell.estimate._asdict()).partition(" ")
         remarks = [f"{cell.seeds} of {seeds} seeds"] if cell.seeds < seeds else []
@@ -57,34 +57,24 @@ def findings(columns: Sequence[Shown]) -> list[str]:
     return sentences[:_FINDINGS]
 
 
-def differences(columns: Columns) -> list[tuple[Any, ...]]:
-    """The lines of differences.csv."""
-    return [
-        (row, name, *cell.difference, cell.holm, ", ".join(cell.flags))
-        for name, cells in columns.items()
-        for row, cell in cells.items()
-        if cell.difference
-    ]
-
-
-def appendix(lines: Sequence[tuple[Any, ...]], baseline: str) -> dict[str, text.Table]:
-    """Those differences as a table under its heading, if there are any."""
-    rows = [
-        [row, name, f"{value:+.2f} [{low:+.2f}, {high:+.2f}]", f"{p:.2g}", f"{holm:.2g}"]
-        for row, name, value, low, high, p, holm, _ in lines
-    ]
-    header = ["Row", "Column", "Points [95% interval]", "p", "Holm's p"]
-    return {f"Differences from {baseline}": [header, *rows]} if rows else {}
+def differences(columns: Columns) -> tuple[list[tuple[Any, ...]], text.Table]:
+    """The lines of differences.csv, and the same as a table to read."""
+    lines, table = [], [["Row", "Column", "Points [95% interval]", "p", "Holm's p"]]
+    for name, cells in columns.items():
+        for row, cell in cells.items():
+            if cell.difference:
+                lines.append((row, name, *cell.difference, cell.holm, ", ".join(cell.flags)))
+                value, low, high, p = cell.difference
+                points = f"{value:+.2f} [{low:+.2f}, {high:+.2f}]"
+                table.append([row, name, points, f"{p:.2g}", f"{cell.holm:.2g}"])
+    return lines, table
 
 
 def notes_on_tests(columns: Columns, seeds: int, baseline: str, rows: Collection[str]) -> list[str]:
-    notes = [
-        "Percent [95% interval], from one seed: intervals and tests cover the choice of test "
-        "identities, and not the luck of training."
-        if seeds == 1
-        else f"Percent [95% interval], the mean of {seeds} seeds: intervals and tests cover the "
-        "choice of test identities and of seeds."
-    ]
+    source = "from one seed" if seeds == 1 else f"the mean of {seeds} seeds"
+    also = ", and not the luck of training" if seeds == 1 else " and of seeds"
+    covered = f"intervals and tests cover the choice of test identities{also}"
+    notes = [f"Percent [95% interval], {source}: {covered}."]
     if baseline not in rows:
         return [*notes, f"Nothing is tested, since the baseline {baseline} is not a row."]
     notes.append(ARROWS.format(baseline))
@@ -115,10 +105,8 @@ def notes_on_flags(columns: Columns) -> list[str]:
 
 def notes_on_audits(set_name: str, audits: Sequence[Mapping[str, Any]]) -> list[str]:
     """From each finished audit's entries in its metrics.json."""
-    uploads, updates, sealed = (
-        [entries[part] for entries in audits if part in entries]
-        for part in ("upload", "updates", "templates")
-    )
+    uploads = [entries["upload"] for entries in audits if "upload" in entries]
+    updates = [entries["updates"] for entries in audits if "updates" in entries]
     notes = []
     if uploads:
         asked = uploads[0]["settings"]["Audit"]
@@ -143,7 +131,7 @@ def notes_on_audits(set_name: str, audits: Sequence[Mapping[str, Any]]) -> list[
             "tuned for each row on other palms. A reconstruction counts if the judge matches it "
             f"with another photo of its palm, at a false-match rate of {100 * fmr:g}%."
         )
-    if sealed:
+    if any("templates" in entries for entries in audits):
         notes.append(
             "In the row sealed the client runs the unprotected row's network and sends secret "
             "shares, so the accuracy is that row's. Its attack maps the server's real transcripts "

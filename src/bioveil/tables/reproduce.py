@@ -110,7 +110,8 @@ def _frontier(request: Request, option: str, values: Sequence[Any]) -> Definitio
     changes = request.overrides | ({"model.teacher": request.teacher} if request.teacher else {})
     rows = request.rows or frontier.ROWS
     table = frontier.definition(rows, request.scale, changes, option, values)
-    return replace(table, rows=[TEACHER if request.teacher else frontier.JUDGE, *table.points])
+    first = {} if request.teacher else dict([row_options(frontier.JUDGE, "face")])
+    return replace(table, rows=first | table.rows)
 
 
 def _definitions(request: Request) -> list[Definition]:
@@ -141,14 +142,11 @@ def _rows(table: Definition, request: Request) -> dict[str, Options]:
             continue
         if request.table.lower() == ALL and built_in not in table.rows:
             continue
-        if row in table.own_rows:
-            rows[row] = table.own_rows[row]
-            continue
-        name, options = row_options(row, table.kind)
+        listed = row in table.rows
+        name, options = (row, table.rows[row]) if listed else row_options(row, table.kind)
         # A file under a built-in name would pass for that row, beside its published values.
-        passes_for_another = not built_in and packaged_row(name, table.kind)
-        taken = name in (*table.own_rows, _JUDGE) or passes_for_another
-        if rows.setdefault(name, options) != options or taken:
+        taken = name in (*table.rows, _JUDGE) or packaged_row(name, table.kind)
+        if rows.setdefault(name, options) != options or (taken and not listed and not built_in):
             raise BioveilError(f"Another row is named {name}. Rename the file {row}.")
     return rows
 

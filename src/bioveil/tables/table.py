@@ -132,13 +132,14 @@ class Table:
         notes, lines = self._notes(columns, remarks), self.lines(columns)
         blocks = [self._shown(block, columns) for block in self.blocks]
         blocks = [block for block in blocks if len(block) > 1]
-        shown, differences = list(chain.from_iterable(blocks)), layout.differences(columns)
+        shown = list(chain.from_iterable(blocks))
+        differences, appendix = layout.differences(columns)
         subject = f"This table compares {', '.join(self.rows)}, on {', '.join(self.sets)}."
         document = documents.Document(
             title,
             notes,
             [documents.as_table(block) for block in blocks],
-            layout.appendix(differences, self.baseline),
+            {f"Differences from {self.baseline}": appendix} if differences else {},
             self._plots(columns),
             {"command": self.command} | listings(self.sources),
             [subject, *layout.findings(shown)],
