@@ -24,9 +24,7 @@ def test_the_real_transcript_links_at_chance_and_the_unmasked_one_links_everyone
     accepted = (cosines(attacked, others).diagonal() >= 0.85).mean()
     assert 0 < accepted < 1
     assert rates["sealed/owner accepted"].value == pytest.approx(100 * accepted)
-    assert measures["sealed/cosine before any answer"] < 0.95
     assert 31 < measures["sealed/queries to copy a template"] < QUERIES_A_DAY
-    assert measures["sealed/cosine after a day's answers"] > 0.99
 
 
 def test_the_attack_would_notice_a_mask_that_served_twice(monkeypatch):

@@ -98,7 +98,7 @@ def test_when_a_party_dies_or_freezes_the_others_name_it_and_end(start, victim, 
 
 def test_a_party_that_never_arrives_is_named(refused, unanswered):
     hurry = "--timeout=0.2"
-    assert "No client and no server" in refused("party", "dealer", "--listen=0", hurry)
+    assert "No client or server" in refused("party", "dealer", "--listen=0", hurry)
     absent = f"--dealer={unanswered}"
     for role in ("server", "gallery", "--threshold=0.5", "--listen=0"), ("client", "queries.npy"):
         assert f"No dealer answered at {unanswered}" in refused("party", *role, absent, hurry)

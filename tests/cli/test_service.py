@@ -128,7 +128,7 @@ def test_a_capture_of_the_links_holds_a_key_only_without_tls(service, protected,
         while not dealer.meet(door.next("caller")):
             pass
 
-    door = Door(Endpoint("dealer", [], 60, file("dealer")), "0", ["client", "server"], print)
+    door = Door(Endpoint("dealer", [], 60, file("dealer")), "0", print)
     with door, captured(door.address) as (dealer, dealt):
         threading.Thread(target=deal, daemon=True).start()
         options = "--threshold=0.9", f"--dealer={dealer}"

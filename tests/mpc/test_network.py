@@ -33,7 +33,7 @@ def raw_connection(door):
 
 @pytest.mark.parametrize("given", ["0", ":0", "127.0.0.1:0"])
 def test_a_port_alone_means_loopback(given):
-    with network.Door(endpoint("server"), given, ["client"], print) as door:
+    with network.Door(endpoint("server"), given, print) as door:
         assert door.address.startswith("127.0.0.1:")
 
 
@@ -55,7 +55,7 @@ def test_silence_ends_in_an_error_that_names_the_party():
 
 def test_strangers_and_other_versions_are_turned_away_and_the_wait_goes_on():
     said = queue.Queue()
-    with network.Door(endpoint("server"), "0", ["client"], said.put) as door:
+    with network.Door(endpoint("server"), "0", said.put) as door:
         with raw_connection(door) as released:
             released.sendall(struct.pack("<q8s2q", 3, b"bioveil", 2, 1))
             # From this the release says which formats differ.
@@ -75,7 +75,7 @@ def test_strangers_and_other_versions_are_turned_away_and_the_wait_goes_on():
 def test_silent_connections_hold_no_one_up(monkeypatch):
     monkeypatch.setattr(network, "_GREETING_SECONDS", 30)
     start = time.monotonic()
-    with network.Door(endpoint("server"), "0", ["client"], print) as door:
+    with network.Door(endpoint("server"), "0", print) as door:
         silent = [raw_connection(door) for _ in range(5)]
         endpoint("client").dial(door.address, "server").send([5])
         assert door.next("client").receive(1).item() == 5
@@ -87,7 +87,7 @@ def test_silent_connections_hold_no_one_up(monkeypatch):
 def test_a_large_exchange_passes_through_tls(pool, tmp_path):
     network.issue_certificates(tmp_path, ["door"])
     ours, theirs = torch.randint(1 << 62, (2, 2_000_000))
-    with network.Door(endpoint("server", "server.pem"), "0", ["client"], print) as door:
+    with network.Door(endpoint("server", "server.pem"), "0", print) as door:
         near = endpoint("client", "door.pem").dial(door.address, "server")
         far = door.next("client")
     other = pool.submit(far.exchange, theirs)

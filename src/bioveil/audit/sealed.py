@@ -22,7 +22,7 @@ from bioveil.mpc import Client
 from bioveil.mpc.dealing import Dealer
 from bioveil.mpc.link import Link
 from bioveil.mpc.network import connected_pair
-from bioveil.mpc.server import QUERIES_A_DAY, Server
+from bioveil.mpc.server import Server
 from bioveil.mpc.templates import Enrolled, Source
 
 SEALED, CONTROL = "sealed", "sealed, unmasked"
@@ -47,41 +47,30 @@ def audit(
     known, attacked, others = (x.cpu().float() for x in (known, attacked[chosen], others[chosen]))
     count, rates, measures = len(attacked), dict[str, Estimate](), dict[str, float]()
     real, unmasked, rows = transcripts(others, torch.cat([attacked, known]), threshold)
+    accepted = rows[:count] == torch.arange(count)
     for row, seen in (SEALED, real), (CONTROL, unmasked):
-        guesses = from_transcripts(seen[count:], known)(seen[:count])
+        guesses = from_transcripts(seen[count:], known, seen[:count])
         same, scores = leakage.match_scores(guesses[:, None], attacked, others)
         row_rates = leakage.match_rates(same, scores, threshold)
         row_rates["linked"] = leakage.share(scores.argmax(1) == torch.arange(count))
-        row_rates["owner accepted"] = leakage.share(rows[:count] == torch.arange(count))
+        row_rates["owner accepted"] = leakage.share(accepted)
         rates |= {f"{row}/{name}": rate for name, rate in row_rates.items()}
-        measured = {
-            "victims": count,
-            "chance %": 100 / count,
-            "median cosine": float(same.median()),
-        }
-        measures |= {f"{row}/{name}": value for name, value in measured.items()}
-    accepted = rows[:count] == torch.arange(count)
-    if accepted.any():
-        measures |= _copying(attacked[accepted][:_COPIES], others[accepted][:_COPIES], threshold)
+        measures[f"{row}/victims"] = count
+        measures[f"{row}/chance %"] = 100 / count
+        measures[f"{row}/median cosine"] = float(same.median())
+    victims = zip(attacked[accepted][:_COPIES], others[accepted][:_COPIES], strict=True)
+    needed = [_queries_to_copy(photo, template, threshold) for photo, template in victims]
+    if needed and statistics.median(needed) < math.inf:
+        measures[f"{SEALED}/queries to copy a template"] = statistics.median(needed)
     return rates, measures
 
 
-def _copying(photos: Tensor, templates: Tensor, threshold: float) -> dict[str, float]:
-    """Medians of what a client gains from answers, starting from a photo of each person."""
-    needed, in_a_day = [], []
-    for photo, template in zip(photos, templates, strict=True):
-        with session(template[None], threshold) as (client, _):
-            estimates = bisect(lambda probes: client.decisions(probes) == 0, photo)
-            cosines = {answers: float(estimate @ template) for answers, estimate in estimates}
-        needed.append(min((n for n in cosines if cosines[n] >= COPIED), default=math.inf))
-        within = [cosines[n] for n in cosines if n <= QUERIES_A_DAY]
-        in_a_day.append(within[-1] if within else float(photo @ template))
-    measures = {
-        "cosine before any answer": statistics.median((photos * templates).sum(1).tolist()),
-        "cosine after a day's answers": statistics.median(in_a_day),
-        "queries to copy a template": statistics.median(needed),
-    }
-    return {f"{SEALED}/{name}": value for name, value in measures.items() if value < math.inf}
+def _queries_to_copy(photo: Tensor, template: Tensor, threshold: float) -> float:
+    with session(template[None], threshold) as (client, _):
+        for answers, estimate in bisect(lambda probes: client.decisions(probes) == 0, photo):
+            if estimate @ template >= COPIED:
+                return answers
+    return math.inf
 
 
 def bisect(accepts: Callable[[Tensor], Tensor], start: Tensor) -> Iterator[tuple[int, Tensor]]:
@@ -114,8 +103,8 @@ def bisect(accepts: Callable[[Tensor], Tensor], start: Tensor) -> Iterator[tuple
         yield answers, F.normalize(start + slopes @ directions, dim=0)
 
 
-def from_transcripts(transcripts: Tensor, embeddings: Tensor) -> Callable[[Tensor], Tensor]:
-    """Learn from the attacker's own queries, (B, T) and (B, D). -> a map from (·, T) to (·, D).
+def from_transcripts(transcripts: Tensor, embeddings: Tensor, victims: Tensor) -> Tensor:
+    """Guess the embeddings (B, D) of `victims` (B, T), from the attacker's own queries.
 
     It is told nothing of the protocol. It keeps the words that vary most with the embeddings,
     wherever they lie, and regresses the embeddings on those.
@@ -130,7 +119,7 @@ def from_transcripts(transcripts: Tensor, embeddings: Tensor) -> Callable[[Tenso
     words, mean, spread = words[:, kept], mean[kept], spread[kept] + 1e-9
     normal = words.T @ words + _RIDGE * len(words) * torch.eye(count)
     weights = torch.linalg.solve(normal, words.T @ targets)
-    return lambda seen: centre + (seen[:, kept] - mean) / spread @ weights
+    return centre + (victims[:, kept] - mean) / spread @ weights
 
 
 def transcripts(

@@ -122,29 +122,25 @@ def _dealer(options: argparse.Namespace) -> None:
     from bioveil.mpc import dealing, network
 
     endpoint = network.Endpoint("dealer", [options.listen], options.timeout, options.certificate)
-    dealer, absent = dealing.Dealer(), ["client", "server"]
+    dealer = dealing.Dealer()
     session = dealer.meet if options.keep_running else None
-    with network.Door(endpoint, options.listen, tuple(absent), _say, session) as door:
+    with network.Door(endpoint, options.listen, _say, session) as door:
         _say(f"The dealer listens on {door.address}")
         if options.keep_running:
             threading.Event().wait()
-        while True:
-            link = door.next(" and no ".join(absent) or "server")
-            absent = [role for role in absent if role != link.peer]
-            if dealer.meet(link):
-                break
+        while not dealer.meet(door.next("client or server")):
+            pass
     _say("The session has ended.")
 
 
 def _server(options: argparse.Namespace) -> None:
-    from bioveil.mpc import dealing, network, protocols, templates
+    from bioveil.mpc import dealing, network, templates
     from bioveil.mpc.link import Link, LinkError, closed_on_error
     from bioveil.mpc.server import Ledger, Server
 
     require_at_least("--", 1, **{"max-clients": options.max_clients})
     if options.max_queries is not None:
         require_at_least("--", 1, **{"max-queries": options.max_queries})
-    protocols.check_mode(options.mode, options.threshold)
     addresses = options.listen, options.dealer
     endpoint = network.Endpoint("server", addresses, options.timeout, options.certificate)
     if not is_database(options.gallery):
@@ -170,7 +166,7 @@ def _server(options: argparse.Namespace) -> None:
         _say(f"The session has ended after {answered:,} queries from {client.name}.")
 
     session = serve if options.keep_running else None
-    with network.Door(endpoint, options.listen, ["client"], _say, session) as door:
+    with network.Door(endpoint, options.listen, _say, session) as door:
         _say(f"Each client may make {ledger.allowance}.")
         _say(f"The server listens on {door.address}")
         with closing(endpoint.dial(options.dealer, "dealer")) as dealer:

@@ -2,7 +2,7 @@
 
 `connect` joins parties that run elsewhere, and a `LocalSession` starts its own.
 
-Q queries, N gallery rows, L template length, K blocks.
+Q queries, N gallery rows, L template length.
 """
 
 import hashlib
@@ -17,7 +17,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
 import platformdirs
 import torch
@@ -57,8 +56,8 @@ def _blocks(ids: Tensor, sizes: Tensor, rows: Tensor, names: Tensor) -> list[_Bl
     return list(zip(map(bytes, ids.numpy()), parts, strict=True))
 
 
-class Client:
-    """One session with a server. Get it from `connect`, and use it in a `with` block.
+class Client(ExitStack):
+    """One session with a server, from `connect`. It ends with its `with` block, or at `close`.
 
     Attributes:
         mode: The server's choice: `fixed-gallery`, `paper` or `decision`.
@@ -73,6 +72,9 @@ class Client:
         self, server: Link, dealer: Link, claim: str = "", kept: Path | None = None
     ) -> None:
         """`kept` is the file in which the masked gallery stays from one session to the next."""
+        super().__init__()
+        self.callback(server.close)
+        self.callback(server.send, [protocols.END, 0])
         self._server, self._kept, self._held = server, kept, list[_Block]()
         self.rows, self.setup, self.online = 0, Cost(), Cost()
         if kept:
@@ -117,26 +119,14 @@ class Client:
         with self._batch(self.setup, protocols.PREPARE, queries):
             self._matcher.prepare(self._gallery, queries)
 
-    def close(self) -> None:
-        """End the session. Server and dealer end too, unless they keep running."""
-        with closing(self._server):
-            self._server.send([protocols.END, 0])
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def _check_open(self) -> None:
         if self._server.connection.fileno() < 0:
             raise BioveilError("This session has ended. Start another.")
 
     def _ask(self, queries: Tensor, decides: bool) -> Tensor:
-        if decides and self.mode != "decision":
-            raise BioveilError(f"A server in the mode {self.mode} has no threshold. Use `scores`.")
-        if self.mode == "decision" and not decides:
-            raise BioveilError("This server reveals no scores. Ask for `decisions`.")
+        if decides != (self.mode == "decision"):
+            lacks, has = ("threshold", "scores") if decides else ("scores", "decisions")
+            raise BioveilError(f"A server in the mode {self.mode} has no {lacks}. Use `{has}`.")
         queries = ring.checked("The batch of queries", queries, self.length)
         encoded = ring.encode(queries, ring.norms(queries), narrow=decides)
         with self._batch(self.online, protocols.ASK, len(queries)):
@@ -270,7 +260,7 @@ class LocalSession(Client):
             _start(stack, timeout, terms, client=server_to_client, dealer=server_to_dealer)
             _start(stack, timeout, None, client=dealer_to_client, server=dealer_to_server)
             super().__init__(Link(to_server, "server", timeout), Link(to_dealer, "dealer", timeout))
-            self._cleanup = stack.pop_all()
+            self.push(stack.pop_all())
 
     def enrol(self, templates: Tensor) -> None:
         """Give the server more rows. The next batch is matched against them too."""
@@ -280,10 +270,6 @@ class LocalSession(Client):
         path = self._folder / f"{self._enrolled:07}.npz"
         files.write_arrays(path, {"embeddings": templates.numpy()})
         self._enrolled += len(templates)
-
-    def close(self) -> None:
-        with self._cleanup:
-            super().close()
 
 
 def _start(stack: ExitStack, timeout: float, terms: object, **ends: socket.socket) -> None:

@@ -15,7 +15,7 @@ import time
 from collections import OrderedDict
 from contextlib import closing
 from enum import IntEnum
-from functools import cache
+from functools import cache, lru_cache
 from itertools import compress, product
 from typing import Any, NamedTuple
 
@@ -66,11 +66,11 @@ class Request(NamedTuple):
             case Kind.QUERY if role == "client":
                 return [(self.word, (queries, length))]
             case Kind.PICK if role == "client":
-                return [(uint8, (queries, ring.packed_size(rows)))]
+                return [(uint8, (queries, math.ceil(rows / 8)))]
             case Kind.MATMUL:
                 return [(self.word, (queries, length)), (self.word, (rows, length))]
             case Kind.HEAT | Kind.CARRY:
-                coin_bytes = ring.packed_size((length - 1) * rows)
+                coin_bytes = math.ceil((length - 1) * rows / 8)
                 return [(int16, (queries, length - 1, rows)), (uint8, (queries, coin_bytes))]
             case Kind.AND | Kind.BORROW:
                 return [(uint8, (queries, length, rows))]
@@ -191,8 +191,7 @@ class Dealer:
 
     def __init__(self) -> None:
         self._keys = OrderedDict[tuple[int, ...], Tensor]()
-        self._masks: dict[_Gallery, list[Tensor]] = {}
-        self._expanding = threading.Lock()
+        self._expanding, self._expanded = threading.Lock(), lru_cache(1)(_Gallery.expand)
 
     def meet(self, link: Link) -> bool:
         """Serve this caller to its end. Returns whether that was a whole session."""
@@ -241,7 +240,8 @@ class Dealer:
                 return [ring.pick(masks[0], self._gallery_masks(gallery)[1])]
             case Kind.HEAT | Kind.CARRY:
                 return list(map(torch.from_numpy, _heat_products(*map(Tensor.numpy, masks))))
-        products = {(plane,): masks[0].numpy()[:, plane] for plane in range(request.length)}
+        planes = enumerate(masks[0].numpy().swapaxes(0, 1))
+        products: dict[tuple[int, ...], Any] = {(number,): plane for number, plane in planes}
         for part in sorted(request.monomials(), key=len):
             products[part] = products[part[:-1]] & products[part[-1:]]
         return [torch.from_numpy(np.stack([products[part] for part in request.monomials()], 1))]
@@ -250,10 +250,7 @@ class Dealer:
         if len(gallery.sizes) == 1:
             return gallery.expand()  # a claimed person must not displace the whole gallery
         with self._expanding:
-            if gallery not in self._masks:
-                self._masks.clear()
-                self._masks[gallery] = gallery.expand()
-            return self._masks[gallery]
+            return self._expanded(gallery)
 
 
 def _allowed(request: Request, gallery: _Gallery) -> bool:

@@ -106,7 +106,7 @@ class Endpoint:
                 if time.monotonic() >= deadline:
                     raise LinkError(
                         f"No {peer} answered at {address} within {self.timeout:g} s ({error}). "
-                        "Start it, check the address, or raise the timeout.",
+                        "Start it, check the address, or raise the timeout."
                     ) from error
                 time.sleep(0.1)
         try:
@@ -128,8 +128,8 @@ class Endpoint:
             ) from error
         return link
 
-    def admit(self, connection: socket.socket, roles: Sequence[str]) -> Link:
-        """Greet a caller, who must have one of these roles."""
+    def admit(self, connection: socket.socket) -> Link:
+        """Greet a caller. Clients call the server, and both call the dealer."""
         hurry = min(self.timeout, _GREETING_SECONDS)
         connection.settimeout(hurry)
         if self._listening:
@@ -139,7 +139,7 @@ class Endpoint:
         link = Link(connection, "caller", hurry)
         with closed_on_error(link):
             link.peer = self._greet(link)
-            if link.peer not in roles:
+            if link.peer in (self._role, "dealer"):
                 raise LinkError(f"The {self._role} expects no {link.peer}.")
             link.send([])
         link.timeout = self.timeout
@@ -169,8 +169,7 @@ class Endpoint:
 class Door(socketserver.ThreadingTCPServer):
     """Listens at `address`, and greets each caller in a thread, so that none holds up another.
 
-    Callers that have none of these `roles` are turned away, and `say` hears why. Each of the others
-    has its `session` in that thread, or if there is none, waits for `next`.
+    The caller has its `session` there, or without one waits for `next`. `say` hears of failures.
     """
 
     allow_reuse_address = daemon_threads = True
@@ -180,7 +179,6 @@ class Door(socketserver.ThreadingTCPServer):
         self,
         endpoint: Endpoint,
         address: str,
-        roles: Sequence[str],
         say: Callable[[str], object],
         session: Callable[[Link], object] | None = None,
     ) -> None:
@@ -192,7 +190,7 @@ class Door(socketserver.ThreadingTCPServer):
             raise BioveilError(f"Cannot listen on {address}: {error}. Choose another.") from error
         host, port = self.socket.getsockname()[:2]
         self.address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        self._endpoint, self._roles, self._say = endpoint, roles, say
+        self._endpoint, self._say = endpoint, say
         self._admitted = queue.SimpleQueue[Link]()
         self._session = session or self._admitted.put
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
@@ -211,7 +209,7 @@ class Door(socketserver.ThreadingTCPServer):
     def finish_request(self, request: Any, client_address: Any) -> None:
         outcome = f"A caller from {client_address[0]} was turned away"
         try:
-            link = self._endpoint.admit(request, self._roles)
+            link = self._endpoint.admit(request)
             outcome = f"A session of {link.name} broke off"
             self._session(link)
         except (BioveilError, OSError) as error:

@@ -94,10 +94,6 @@ def combine(first: Tensor, second: Tensor, operation: np.ufunc = np.add) -> Tens
     return first
 
 
-def packed_size(count: int) -> int:
-    return -(-count // 8)
-
-
 def pick(packed: Tensor, labels: Tensor) -> Tensor:
     """The XOR of the labels (N, W) whose bits (Q, N / 8) are set. -> (Q, W). 8 divides W."""
     words = labels.numpy().view(np.uint64)
