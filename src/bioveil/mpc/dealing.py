@@ -219,6 +219,7 @@ class Dealer:
             server.expect(_allowed(request, gallery))
             if request.kind == Kind.GALLERY:
                 gallery = _receive_gallery(server, request)
+                self._gallery_masks(gallery)  # now, so that no query is charged for that
             elif request.kind != Kind.WAIT:
                 start, layout = time.perf_counter_ns(), request.masks("client")
                 clients = client_stream.draw(request, layout + request.products())
