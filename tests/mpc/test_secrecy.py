@@ -168,7 +168,7 @@ def test_what_is_prepared_serves_one_batch_or_none():
                 client.prepare(prepared)
             before = client.online.dealer_bytes
             assert client.decisions(GALLERY[3].expand(asked, -1)).tolist() == [3] * asked
-            assert (client.online.dealer_bytes == before) == (prepared == asked)
+            assert (client.online.dealer_bytes - before < 100) == (prepared == asked)
         client.prepare()
         np.save(client.folder / "later.npy", QUERY)
         assert client.decisions(QUERY).tolist() == [5]
@@ -193,8 +193,8 @@ def test_every_draw_is_new_and_its_bits_are_fair():
 def test_the_dealer_hears_only_shapes_and_traffic_hides_the_decision(session):
     (_, hit), (_, miss) = (session("decision", query) for query in (GALLERY[:1], -GALLERY[:1]))
     assert not hit["dealer", "client"].received
-    # The first four frames are the ticket and the keys of the gallery's masks.
-    heard = [links["dealer", "server"].received[4:] for links in (hit, miss)]
+    # The first five frames end with the keys and the sizes of the gallery's blocks.
+    heard = [links["dealer", "server"].received[5:] for links in (hit, miss)]
     requests = [[x.tolist() for x in frames if x[0] != dealing.Kind.WAIT] for frames in heard]
     assert requests[0] == requests[1]
     asked = []

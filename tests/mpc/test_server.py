@@ -137,6 +137,17 @@ def test_the_dealer_waits_for_a_first_visit_that_takes_longer_than_its_timeout()
             assert client.names(people.read().templates[:1]) == ["person 0"]
 
 
+def test_the_dealer_waits_for_a_client_whose_batch_was_prepared():
+    people = People(5)
+    query = people.read().templates[:1]
+    with visit(people.server()) as client:
+        client.links["dealer", "server"].timeout = 2
+        for _ in range(6):
+            client.prepare()  # after the first, the dealer has nothing to do
+            time.sleep(0.5)
+        assert [client.names(query) for _ in range(2)] == [["person 0"]] * 2
+
+
 def test_clients_side_by_side_get_right_answers_while_people_come_and_go():
     people = People(300)
     server, templates = people.server(), people.read().templates

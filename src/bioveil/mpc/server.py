@@ -181,14 +181,13 @@ class _Session:
         asked = count if step == protocols.ASK else 0
         if self._server.ledger and asked:  # first, so that a client gains nothing by hanging up
             self._server.ledger.charge(self._client.name, asked)
+        self._dealer.send(Request(Kind.WAIT))  # or it may time out while batches need nothing of it
         gallery = self._send_changes()
         if asked:
             zeros = gallery.rows.new_zeros(()).expand(asked, self._length)
             list(self._matcher.answers(gallery, zeros))
         elif count:
             self._matcher.prepare(gallery, count)
-        else:
-            self._dealer.send(Request(Kind.WAIT))
         return asked
 
     def _send_changes(self) -> protocols.Gallery:
