@@ -10,8 +10,8 @@ from bioveil._progress import progress
 from bioveil.callbacks.scoring.identification import Enrolment, GalleryStudy
 from bioveil.errors import BioveilError
 from bioveil.metrics import EvaluationSet
-from bioveil.metrics.measures import Agreement
 from bioveil.metrics.protocols import evenly
+from bioveil.metrics.search import Agreement
 from bioveil.results.records import Outputs
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from bioveil.cli import main
-from bioveil.metrics.measures import Agreement
+from bioveil.metrics.search import Agreement
 from bioveil.results.records import read_metrics
 
 

@@ -21,8 +21,7 @@ from torch import Tensor
 
 from bioveil._progress import progress
 from bioveil.bench.timers import Lines
-from bioveil.metrics.measures import Agreement
-from bioveil.metrics.search import unit_length
+from bioveil.metrics.search import Agreement, unit_length
 from bioveil.mpc import LocalSession
 from bioveil.mpc.client import Cost
 from bioveil.mpc.link import Link
