@@ -118,7 +118,7 @@ def from_transcripts(transcripts: Tensor, embeddings: Tensor, victims: Tensor) -
     kept = (words.T @ targets).norm(dim=1).topk(count).indices
     words, mean, spread = words[:, kept], mean[kept], spread[kept] + 1e-9
     normal = words.T @ words + _RIDGE * len(words) * torch.eye(count)
-    weights = torch.linalg.solve(normal, words.T @ targets)
+    weights: Tensor = torch.linalg.solve(normal, words.T @ targets)
     return centre + (victims[:, kept] - mean) / spread @ weights
 
 

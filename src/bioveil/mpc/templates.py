@@ -40,7 +40,7 @@ def read_templates(path: Path, length: int | None = None) -> Tensor:
     source: Path | zipfile.Path = path
     try:
         if path.suffix == ".npz":
-            with np.lib.npyio.NpzFile(path) as archive:
+            with path.open("rb") as whole, np.lib.npyio.NpzFile(whole) as archive:
                 check_format(path, int(archive.get("format", 1)), _EMBEDDINGS_FORMAT)
             source = zipfile.Path(path, "embeddings.npy")
         with source.open("rb") as file:
