@@ -107,7 +107,8 @@ def test_the_dealer_cannot_tell_who_is_claimed():
     server, keys = People(40).server(), []
     for _ in range(2):
         with visit(server, claim="person 3") as client:
-            keys += [x for x in client.links["dealer", "server"].received if x.shape == (1, 4)]
+            assert client.rows == 1
+        keys += [x for x in client.links["dealer", "server"].received if x.shape == (1, 4)]
     assert len(torch.cat(keys).unique()) == 8
     links = wires()
     with ThreadPoolExecutor(2) as pool:
