@@ -6,7 +6,7 @@ A annotators, H and W height and width.
 import hashlib
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import kornia.augmentation as K
 import numpy as np
@@ -14,7 +14,7 @@ import torch
 from lightning import LightningDataModule
 from PIL import Image, ImageDraw, ImageFilter
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, default_collate
 
 from bioveil.datamodules.dataloaders import announce
 from bioveil.datamodules.formats.images import (
@@ -29,36 +29,12 @@ from bioveil.errors import BioveilError, require_at_least
 from bioveil.metrics import EvaluationSet
 
 _AGREEING = 3
-
-
-class Drawing(NamedTuple):
-    """uint8 (3, H, W), and each annotator's boundaries, boolean (A, H, W)."""
-
-    image: Tensor
-    boundaries: Tensor
+Drawing = dict[str, Tensor]  # `image`, uint8 (3, H, W), and `boundaries`, boolean (A, H, W)
 
 
 class _EdgeSet(EvaluationSet):
     def facts(self) -> dict[str, Any]:
         return {"images": len(self.files), "fingerprint": self.fingerprint}
-
-
-class _Crops(Dataset[dict[str, Tensor]]):
-    def __init__(self, drawings: list[Drawing], size: int, repeats: int) -> None:
-        self._drawings, self._size, self._repeats = drawings, size, repeats
-
-    def __len__(self) -> int:
-        return len(self._drawings) * self._repeats
-
-    def __getitem__(self, index: int) -> dict[str, Tensor]:
-        image, boundaries = self._drawings[index % len(self._drawings)]
-        top, left = (int(torch.randint(side - self._size + 1, ())) for side in image.shape[1:])
-        window = slice(None), slice(top, top + self._size), slice(left, left + self._size)
-        edges = boundaries[window].sum(0) >= min(_AGREEING, len(boundaries))
-        turns, mirrored = divmod(int(torch.randint(8, ())), 2)
-        crops = {"image": image[window], "edges": edges}
-        turned = {name: crop.rot90(turns, (-2, -1)) for name, crop in crops.items()}
-        return {name: crop.flip(-1) if mirrored else crop for name, crop in turned.items()}
 
 
 class BSDSDataModule(LightningDataModule):
@@ -93,7 +69,7 @@ class BSDSDataModule(LightningDataModule):
         """A hash of every pixel and every boundary."""
         digest = hashlib.sha256()
         for drawing in self._drawings["train"] + self._drawings["val"]:
-            for tensor in drawing:
+            for tensor in drawing.values():
                 digest.update(tensor.numpy().tobytes())
         return digest.hexdigest()[:16]
 
@@ -110,19 +86,17 @@ class BSDSDataModule(LightningDataModule):
 
     def train_dataloader(self) -> DataLoader[dict[str, Tensor]]:
         drawings = self._drawings["train"]
-        side = min(min(drawing.image.shape[1:]) for drawing in drawings)
+        side = min(min(drawing["image"].shape[1:]) for drawing in drawings)
         if self.crop_size > side:
             raise BioveilError(
                 f"--data.crop_size {self.crop_size} exceeds an image's side, {side}."
             )
-        return DataLoader(_Crops(drawings, self.crop_size, self.crops), self.batch_size, True)
+        samples: Any = drawings * self.crops
+        return DataLoader(samples, self.batch_size, shuffle=True, collate_fn=self._crops)
 
     def val_dataloader(self) -> DataLoader[dict[str, Any]]:
         """One image a batch, since they differ in shape."""
-        samples: Any = [
-            {**drawing._asdict(), "index": index}
-            for index, drawing in enumerate(self._drawings["val"])
-        ]
+        samples: Any = [image | {"index": n} for n, image in enumerate(self._drawings["val"])]
         return DataLoader(samples, generator=torch.Generator())
 
     def on_after_batch_transfer(self, batch: dict[str, Tensor], _: int) -> dict[str, Tensor]:
@@ -131,6 +105,18 @@ class BSDSDataModule(LightningDataModule):
             with torch.autocast(inputs.device.type, enabled=False):
                 inputs = self._jitter(inputs)
         return {**batch, "inputs": inputs}
+
+    def _crops(self, drawings: list[Drawing]) -> Any:
+        """A batch of one random square of each, turned and mirrored at random."""
+        size, crops = self.crop_size, []
+        for image, boundaries in map(dict.values, drawings):
+            top, left = (int(torch.randint(side - size + 1, ())) for side in image.shape[1:])
+            turns, mirrored = divmod(int(torch.randint(8, ())), 2)
+            crop = torch.cat([image, boundaries])[:, top : top + size, left : left + size]
+            crop = crop.rot90(turns, (1, 2)).flip([2] if mirrored else [])
+            edges = crop[3:].sum(0) >= min(_AGREEING, len(boundaries))
+            crops.append({"image": crop[:3], "edges": edges})
+        return default_collate(crops)
 
     @cached_property
     def _drawings(self) -> dict[str, list[Drawing]]:
@@ -166,7 +152,7 @@ def _as_drawing(image: Image.Image, boundaries: np.ndarray, source: object) -> D
     if boundaries.shape[1:] != image.size[::-1]:
         raise BioveilError(f"The boundaries in {source} are not of their image's size.")
     pixels = torch.from_numpy(np.asarray(image).transpose(2, 0, 1).copy())
-    return Drawing(pixels, torch.from_numpy(boundaries != 0))
+    return {"image": pixels, "boundaries": torch.from_numpy(boundaries != 0)}
 
 
 class SyntheticEdgeDataModule(BSDSDataModule):

@@ -133,7 +133,7 @@ def rounds(
         for plot, name in zip(others, panels, strict=True):
             lines(plot, panels[name], marker=".")
             plot.set(ylabel=name)
-        plot.set(xlabel="Round")
+        plot.set(xlabel="Round", xlim=(0, len(history) + 0.5))
         plot.xaxis.set_major_locator(MaxNLocator(integer=True))
 
 

@@ -244,10 +244,12 @@ class Drift(ClientsScorer):
         method = flagged(dataset.model.method, dataset.model.caveats)
         run: dict[str, Any] = {"format": EMBEDDINGS_FORMAT, "fingerprint": dataset.fingerprint}
         run |= {"content": dataset.content, "method": method}
-        factors = _groups(dataset)
-        for factor, groups in factors.items():
-            places = [groups.index(conditions[factor]) for conditions in dataset.conditions]
-            run["weights"], run[factor] = _means(dataset, features, places)
+        factors = {}
+        for factor in dataset.conditions[0]:
+            groups, places = np.unique([c[factor] for c in dataset.conditions], return_inverse=True)
+            if len(groups) > 1:
+                factors[factor] = groups.tolist()
+                run["weights"], run[factor] = _means(dataset, features, places.tolist())
         files.write_arrays(outputs.path(f"embeddings/{dataset.name}.drift.npz"), run)
         runs = {"/baseline": self._read_baseline(dataset)} if self.baseline else {}
         for factor, groups in factors.items():
@@ -264,15 +266,6 @@ class Drift(ClientsScorer):
         if not same_split or arrays.get("content", dataset.content) != dataset.content:
             raise BioveilError(f"--drift.baseline {self.baseline} was tested on other data.")
         return arrays
-
-
-def _groups(dataset: PalmSet) -> dict[str, list[str]]:
-    """The devices and the lights, where there are several."""
-    factors = {
-        factor: sorted({client[factor] for client in dataset.conditions if client.get(factor)})
-        for factor in ("device", "light")
-    }
-    return {factor: groups for factor, groups in factors.items() if len(groups) > 1}
 
 
 def _means(dataset: PalmSet, features: Tensor, groups: list[int]) -> tuple[np.ndarray, np.ndarray]:

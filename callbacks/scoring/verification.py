@@ -110,10 +110,9 @@ class Groups(Scorer):
                 "--groups needs a benchmark with several pair lists, as RFW has, or a file of "
                 "groups, as in --data.groups.lfw FILE. --groups null turns it off."
             )
-        if self.threshold == "pooled":
-            for dataset in grouped:
-                non_mated = sum(int((~pairs.mated).sum()) for pairs in dataset.pairs.values())
-                self._check_count(dataset.name, non_mated)
+        for dataset in grouped if self.threshold == "pooled" else ():
+            non_mated = sum(int((~pairs.mated).sum()) for pairs in dataset.pairs.values())
+            self._check_count(dataset.name, non_mated)
 
     def score(self, dataset: EvaluationSet, embeddings: Tensor, outputs: Outputs | None) -> Rates:
         if not _has_groups(dataset):

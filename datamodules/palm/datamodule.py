@@ -109,6 +109,7 @@ class PalmDataModule(LightningDataModule):
         if not 8 <= image_size <= _LARGEST_SIDE:
             raise BioveilError(f"--data.image_size is from 8 to {_LARGEST_SIDE}, got {image_size}.")
         self.root, self.layout, self.folder = data_root(root), layout, folder or layout
+        self._naming: Layout = "folders" if is_list(self.root / self.folder) else layout
         self.clients, self.simulate, self.palms = clients, simulate, palms
         self.public_palms, self.open_palms = public_palms, open_palms
         self.image_size, self.batch_size = image_size, batch_size
@@ -128,8 +129,8 @@ class PalmDataModule(LightningDataModule):
         """What the figures are named after."""
         path = (self.root / self.folder).resolve()
         name = re.sub(r"[^\w.-]", "-", path.stem if is_list(path) else path.name).strip(".-")
-        if self.layout != "folders" and not is_list(path):
-            return self.layout
+        if self._naming != "folders":
+            return self._naming
         return "palms" if name.casefold() in ("", "val") else name
 
     @property
@@ -183,9 +184,8 @@ class PalmDataModule(LightningDataModule):
     def evaluation_sets(self, stage: str) -> list[PalmSet]:
         """The one set that `validate`, `test` or `predict` embeds."""
         blocks, rows = split.arrange(self._split, self.protocol, stage, self.newcomer)
-        conditions = [held["train"][0].conditions for held in self._split.parts.values()]
-        if self.simulate:
-            conditions = [devices.CLIENTS[name] for name in self.client_names]
+        told = partial(layouts.conditions, self._naming)
+        conditions = devices.conditions if self.simulate else told
         dataset = PalmSet(
             name="val" if stage == "validate" else self.set_name,
             files=[shot.file for _, shot in rows],
@@ -199,7 +199,7 @@ class PalmDataModule(LightningDataModule):
             clients=self.client_names,
             newcomer=self.newcomer,
             palm_names=self.palm_names,
-            conditions=list(map(dict, conditions)),
+            conditions=list(map(conditions, self.client_names)),
             one_camera=self._one_camera,
             image_size=self.image_size,
             blocks=blocks,
@@ -258,8 +258,7 @@ class PalmDataModule(LightningDataModule):
     @cached_property
     def _split(self) -> Split:
         self._folder, every = self._read_shots()
-        shots = layouts.localised(every) if self.local_labels else every
-        shots = layouts.chosen(shots, self.clients, self.palms)
+        shots = layouts.chosen(every, self.clients, self.palms, self.local_labels)
         shots = [shot for shot in shots if shot.client == self.site] or shots
         if not self.synthetic:
             self._announce(shots, len(every) - len(shots))
@@ -291,12 +290,11 @@ class PalmDataModule(LightningDataModule):
         return True
 
     def _deal(self, shots: list[Shot]) -> Split:
-        sites, owners = list(devices.CLIENTS) if self.simulate else [], None
-        if self.partition:
-            sites = sites or [f"site{number + 1}" for number in range(self.sites)]
-            owners = partial(split.owners, self.partition, sites=self.sites, alpha=self.alpha)
+        sites = devices.CLIENTS if self.simulate else []
+        if self._one_camera:
+            sites = [f"site{number + 1}" for number in range(self.sites)]
         withheld = self.public_palms, self.validation_palms, self.open_palms
-        dealt = split.deal(shots, self.protocol, withheld, sites, owners)
+        dealt = split.deal(shots, self.protocol, withheld, sites, self.partition, self.alpha)
         if not self.protocol.classifies:
             split.assign_probes(dealt, self._one_camera)
         if self.newcomer:
@@ -312,7 +310,7 @@ class PalmDataModule(LightningDataModule):
         if len(clients) > 1:
             remarks.append(f"The clients share {shared:,} palms.")
         # The published sets do photograph each palm with every device.
-        if shared and (self.layout == "folders" or is_list(self.root / self.folder)):
+        if shared and self._naming == "folders":
             remarks.append("If each client numbers its own palms, set --data.local_labels true.")
         counts = {"palms": len(homes), "images": len(shots), "clients": len(clients)}
         announce(self.root / self.folder, counts, " ".join(remarks))

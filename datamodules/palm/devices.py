@@ -21,13 +21,11 @@ _PHONES = {
 _LIGHTS = {"flash": (1.0, 1.0, 1.05), "daylight": (1.0, 0.92, 0.8)}
 _SKIN = 1.0, 0.8, 0.7
 _DEGREES, _SCALE, _SHIFT = 10, 0.1, 0.06  # the most that an ROI is misplaced by
+CLIENTS = [f"{phone}-{light}" for phone in _PHONES for light in _LIGHTS]
 
-# Each simulated client's conditions.
-CLIENTS = {
-    f"{phone}-{light}": (("device", phone), ("light", light))
-    for phone in _PHONES
-    for light in _LIGHTS
-}
+
+def conditions(client: str) -> dict[str, str]:
+    return dict(zip(("device", "light"), client.split("-"), strict=True))
 
 
 def misplace(image: Image.Image, name: str) -> Image.Image:
@@ -50,7 +48,7 @@ def misplace(image: Image.Image, name: str) -> Image.Image:
 
 def simulate(image: Image.Image, client: str, name: str) -> Image.Image:
     """The image as that client would have taken it. `name` fixes what varies between shots."""
-    (_, phone_name), (_, light) = CLIENTS[client]
+    phone_name, light = conditions(client).values()
     phone = _PHONES[phone_name]
     chance = np.random.default_rng(zlib.crc32(name.encode()))
     blurred = image.filter(ImageFilter.GaussianBlur(phone.blur * image.width))

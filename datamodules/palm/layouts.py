@@ -7,7 +7,7 @@ import re
 import shlex
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path, PurePosixPath
@@ -31,80 +31,27 @@ class Shot(NamedTuple):
     client: str
     session: int
     number: str
-    file: str = ""
-    conditions: tuple[tuple[str, str], ...] = ()  # such as (("device", "iPhone"), ("light", …))
+    file: str
 
 
 _PHONES = {"iphone": "IP", "huawei": "HW", "lg": "LG", "mi8": "MI", "samsung": "SS"}
 _BANDS = {"b": "Blue", "g": "Green", "r": "Red", "n": "NIR", "i": "NIR"}
-
-
-def _palm(subject: str, hand: str) -> str:
-    """Subject first, so that a person's two palms sort together."""
-    return f"{int(subject):03}_{hand[0].upper()}"
-
-
-def _xjtu(phone: str, light: str, hand: str, subject: str, shot: str) -> Shot:
-    device = _PHONES[phone.lower()]
-    conditions = ("device", device), ("light", light.lower())
-    return Shot(_palm(subject, hand), device + light[0].upper(), 0, shot, conditions=conditions)
-
-
-def _mpd(subject: str, session: str, phone: str, hand: str, shot: str) -> Shot:
-    client = "HW" if phone.lower() == "h" else "XM"
-    return Shot(_palm(subject, hand), client, int(session), shot, conditions=(("device", client),))
-
-
-def _polyu(band: str, palm: str, session: str, shot: str) -> Shot:
-    client = _BANDS[band[0].lower()]
-    return Shot(f"{int(palm):03}", client, int(session), shot, conditions=(("light", client),))
-
-
-def _casia(subject: str, hand: str, band: str, shot: str) -> Shot:
-    client, session = band.upper(), 1 if int(shot) <= 3 else 2
-    return Shot(_palm(subject, hand), client, session, shot, conditions=(("light", client),))
-
-
-def _tongji(session: str, number: str) -> Shot:
-    return Shot(f"{(int(number) - 1) // 10 + 1:03}", "Tongji", int(session), number)
-
-
-def _iitd(hand: str, subject: str, shot: str) -> Shot:
-    return Shot(_palm(subject, hand), "IITD", 0, shot)
-
-
-def _folders(client: str, palm: str, session: str | None, shot: str) -> Shot:
-    return Shot(palm, client, int(session or 0), shot, conditions=(("device", client),))
-
-
-class _Names(NamedTuple):
-    example: str
-    pattern: str  # of the path without its extension
-    read: Callable[..., Shot]
-
-
-_ABOVE = "(?:.*/)?"
 _SESSION = r"session[ _-]?(\d+)"
-_LAYOUTS: dict[Layout, _Names] = {
-    "xjtu-up": _Names(
+# An example, and the pattern of a path without its extension. `_shot` reads the groups.
+_LAYOUTS: dict[Layout, tuple[str, str]] = {
+    "xjtu-up": (
         "iPhone/Flash/L_001/IMG_0001.JPG",
-        rf"{_ABOVE}({'|'.join(_PHONES)})/(flash|nature)/([lr])_(\d+)/([^/]+)",
-        _xjtu,
+        rf"({'|'.join(_PHONES)})/(flash|nature)/([lr])_(\d+)/([^/]+)",
     ),
-    "mpd": _Names("001_1_h_l_01.jpg", rf"{_ABOVE}(\d+)_(\d)_([hm])_([lr])_(\d+)(?:_roi)?", _mpd),
-    "polyu-ms": _Names(
+    "mpd": ("001_1_h_l_01.jpg", r"(\d+)_(\d)_([hm])_([lr])_(\d+)(?:_roi)?"),
+    "polyu-ms": (
         "Blue/0001/1_01_s.jpg",
-        rf"{_ABOVE}(?:multispectral_)?(blue|green|red|nir|[bgri])/(\d+)/(\d)_(\d+)(?:_s)?",
-        _polyu,
+        r"(?:multispectral_)?(blue|green|red|nir|[bgri])/(\d+)/(\d)_(\d+)(?:_s)?",
     ),
-    "casia-ms": _Names(
-        "001_l_460_01.jpg", rf"{_ABOVE}(\d+)_([lr])_(460|630|700|850|940|wht)_(\d+)", _casia
-    ),
-    "tongji": _Names("session1/00001.bmp", rf"{_ABOVE}session(\d)/(\d+)", _tongji),
-    "iitd": _Names("Segmented/Left/001_1.bmp", rf"{_ABOVE}(left|right)/(\d+)_(\d+)", _iitd),
-    "folders": _Names(
-        "client/palm/image.jpg", rf"([^/]+)/([^/]+)/(?:{_SESSION}/)?([^/]+)", _folders
-    ),
+    "casia-ms": ("001_l_460_01.jpg", r"(\d+)_([lr])_(460|630|700|850|940|wht)_(\d+)"),
+    "tongji": ("session1/00001.bmp", r"session(\d)/(\d+)"),
+    "iitd": ("Segmented/Left/001_1.bmp", r"(left|right)/(\d+)_(\d+)"),
+    "folders": ("client/palm/image.jpg", rf"([^/]+)/([^/]+)/(?:{_SESSION}/)?([^/]+)"),
 }
 # These sets ship whole hands beside the folder of their ROIs.
 _ROI_FOLDERS = {"iitd": "Segmented", "tongji": "ROI"}
@@ -118,10 +65,11 @@ def read_shots(
 ) -> tuple[Path, list[Shot]]:
     """A list or a folder -> the folder that the files are relative to, and the shots in order."""
     if is_list(source):
-        folder, shots = source.parent, []
-        for file, palm, client, session in read_entries(source, True, label_column):
-            conditions = (("device", client or "all"),)
-            shots.append(Shot(palm, client or "all", session, file, file, conditions))
+        folder, entries = source.parent, read_entries(source, True, label_column)
+        shots = [
+            Shot(palm, client or "all", session, file, file)
+            for file, palm, client, session in entries
+        ]
     elif source.is_dir():
         folder = _rois(source, layout)
         shots = parse(layout, list_tree(folder), folder)
@@ -170,7 +118,7 @@ def layout_of_tree(folder: Path) -> Layout | None:
     for layout in _LAYOUTS:
         images = below(_rois(folder, layout))
         files = [file for file in images if "/" in file] or images  # beside a stray picture
-        if not files or not all(_match(layout, file) for file in files):
+        if not files or not all(_shot(layout, file) for file in files):
             continue
         # Tongji has one set of sessions, where a tree of folders has one for each palm.
         if layout == "tongji" and len({PurePosixPath(file).parents[1] for file in files}) > 1:
@@ -181,22 +129,52 @@ def layout_of_tree(folder: Path) -> Layout | None:
 
 
 def _rois(folder: Path, layout: Layout) -> Path:
-    rois = _ROI_FOLDERS.get(layout)
-    return (find(folder, rois) if rois else None) or folder
+    return (layout in _ROI_FOLDERS and find(folder, _ROI_FOLDERS[layout])) or folder
 
 
-def _match(layout: Layout, file: str) -> re.Match[str] | None:
-    stem = str(PurePosixPath(file).with_suffix(""))
-    return re.fullmatch(_LAYOUTS[layout].pattern, stem, re.IGNORECASE)
+def _shot(layout: Layout, file: str) -> Shot | None:
+    """None if the file is not named as the layout has it."""
+    above = "" if layout == "folders" else "(?:.*/)?"
+    named = re.fullmatch(above + _LAYOUTS[layout][1], file.rsplit(".", 1)[0], re.IGNORECASE)
+    match layout, named and named.groups():
+        case "xjtu-up", (phone, light, hand, subject, number):
+            palm, client, session = _palm(subject, hand), _PHONES[phone.lower()], 0
+            client += light[0].upper()
+        case "mpd", (subject, session, phone, hand, number):
+            palm, client = _palm(subject, hand), "HW" if phone.lower() == "h" else "XM"
+        case "polyu-ms", (band, palm, session, number):
+            palm, client = f"{int(palm):03}", _BANDS[band[0].lower()]
+        case "casia-ms", (subject, hand, band, number):
+            palm, client, session = _palm(subject, hand), band.upper(), 1 + (int(number) > 3)
+        case "tongji", (session, number):
+            palm, client = f"{(int(number) - 1) // 10 + 1:03}", "Tongji"
+        case "iitd", (hand, subject, number):
+            palm, client, session = _palm(subject, hand), "IITD", 0
+        case "folders", (client, palm, session, number):
+            session = session or 0
+        case _:
+            return None
+    return Shot(palm, client, int(session), number, file)
 
 
-def localised(shots: Iterable[Shot]) -> list[Shot]:
-    """Each client's palms apart. The label comes first, so that the clients' palms alternate."""
-    return _ordered(shot._replace(palm=f"{shot.palm}@{shot.client}") for shot in shots)
+def _palm(subject: str, hand: str) -> str:
+    """Subject first, so that a person's two palms sort together."""
+    return f"{int(subject):03}_{hand[0].upper()}"
 
 
-def chosen(shots: list[Shot], clients: list[str] | None, palms: int | None) -> list[Shot]:
+def conditions(layout: Layout, client: str) -> dict[str, str]:
+    """A client's `device` and `light`, as far as the layout tells them."""
+    if layout == "xjtu-up":
+        return {"device": client[:-1], "light": "flash" if client.endswith("F") else "nature"}
+    return {"light" if layout in ("polyu-ms", "casia-ms") else "device": client}
+
+
+def chosen(
+    shots: list[Shot], clients: list[str] | None, palms: int | None, local_labels: bool
+) -> list[Shot]:
     """Those of the named clients, and of their first so many palms. None stands for all."""
+    if local_labels:  # the label comes first, so that the clients' palms alternate
+        shots = _ordered(shot._replace(palm=f"{shot.palm}@{shot.client}") for shot in shots)
     if clients is not None:
         present = {shot.client.casefold(): shot.client for shot in shots}
         wanted = {client.casefold() for client in clients}
@@ -219,16 +197,15 @@ def _ordered(shots: Iterable[Shot]) -> list[Shot]:
 
 def parse(layout: Layout, files: Iterable[str], where: object = "The folder") -> list[Shot]:
     """The shots among relative paths."""
-    example, _, read = _LAYOUTS[layout]
+    example = _LAYOUTS[layout][0]
     shots: dict[tuple[object, ...], Shot] = {}
     strangers = []
     spellings: dict[str, str] = {}
     for file in files:
-        match = _match(layout, file)
-        if not match:
+        shot = _shot(layout, file)
+        if not shot:
             strangers.append(file)
             continue
-        shot = read(*match.groups())._replace(file=file)
         # Clients that spell a palm's folder in another letter case mean the same palm.
         shot = shot._replace(palm=spellings.setdefault(folded(shot.palm), shot.palm))
         if re.fullmatch(_SESSION, shot.palm, re.IGNORECASE):
@@ -242,10 +219,10 @@ def parse(layout: Layout, files: Iterable[str], where: object = "The folder") ->
             )
         shots[key] = shot
     if not shots:
-        others = f"such as {strangers[0]}" if strangers else "at all"
+        others = f"only others such as {strangers[0]}" if strangers else "and no others"
         raise BioveilError(
-            f"{where} has no images named as in {layout} ({example}), and {len(strangers)} others "
-            f"{others}. Check --data.layout and --data.folder."
+            f"{where} has no images named as in {layout} ({example}), {others}. Check "
+            "--data.layout and --data.folder."
         )
     if strangers:
         warnings.warn(

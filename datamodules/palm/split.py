@@ -1,10 +1,10 @@
 """Deal a palm set's shots to clients and parts. It is fixed: no seed changes it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, pairwise, product
+from itertools import product
 from typing import Literal, cast
 
 import numpy as np
@@ -55,21 +55,22 @@ def deal(
     protocol: PalmProtocol,
     withheld: tuple[int, int, int],
     sites: Sequence[str],
-    owners: Callable[[list[int]], list[list[int]]] | None,
+    partition: Partition | None,
+    alpha: float,
 ) -> Split:
     """`withheld` counts the public, the validation and the test palms. The rest are the classes.
 
-    Photographs keep their client unless there are `sites` to deal them to. `owners` gives the site
-    of each class's shots from their numbers. Without it, each palm's shots go round the sites.
+    Photographs keep their client unless there are `sites`. Each palm's shots then go round the
+    sites, unless a `partition` divides the classes among them.
     """
     sessions = _sessions(shots)
-    classes, public, validation, tested = _hold_out(sessions, withheld[0], withheld[1:])
+    classes, public, validation, tested = _hold_out(sessions, *withheld)
     parts: dict[str, Holdings] = {
         client: defaultdict(list) for client in sites or sorted({shot.client for shot in shots})
     }
     split = Split(classes + public + validation + tested, len(classes), parts)
     sizes = Counter(shot.palm for shot in shots)
-    homes = owners([sizes[palm] for palm in classes]) if owners else []
+    homes = owners(partition, [sizes[p] for p in classes], len(sites), alpha) if partition else []
     for (palm, source), (earlier, later) in sessions.items():
         label, receivers = split.labels[palm], sites or [source]
         dealt: Holdings = {"train": earlier + later}
@@ -194,49 +195,42 @@ def _drawn(shots: list[Shot], count: int) -> tuple[list[Shot], list[Shot]]:
     return [shots[i] for i in sorted(chosen)], [s for i, s in enumerate(shots) if i not in chosen]
 
 
-def _hold_out(sessions: Sessions, public: int, unseen: Sequence[int]) -> list[list[str]]:
-    """The classes, the public palms, and a group for each count of `unseen`, each by name.
+def _hold_out(sessions: Sessions, public: int, validation: int, tested: int) -> list[list[str]]:
+    """The classes, and so many palms of each other kind, each by name.
 
-    The last palms by name are held out, unless that leaves a client short of any group.
+    The last palms by name are held out, unless that leaves a client short of unseen palms. Each
+    client then gives its own last: two first, and then more in proportion to its size.
     """
-    palms = list(dict.fromkeys(palm for palm, _ in sessions))
-    counts = [len(palms) - public - sum(unseen), public, *unseen]
-    if counts[0] < 2:
+    palms, unseen = list(dict.fromkeys(palm for palm, _ in sessions)), validation + tested
+    if len(palms) - public - unseen < 2:
         raise BioveilError(
-            f"The set has {len(palms)} palms: too few for {public} public and {sum(unseen)} "
+            f"The set has {len(palms)} palms: too few for {public} public and {unseen} "
             "open-set palms, and two to train on. Lower --data.public_palms or --data.open_palms."
         )
-    groups = [palms[start:end] for start, end in pairwise(accumulate(counts, initial=0))]
     enrolled = {palm for (palm, _), (earlier, _) in sessions.items() if earlier}
     scorable: dict[str, list[str]] = {client: [] for _, client in sessions}
     for (palm, client), (_, later) in sessions.items():
         if later and palm in enrolled:
             scorable[client].append(palm)
-    fewest = [1, 0, *(_FEWEST_UNSEEN if count >= _FEWEST_UNSEEN else 0 for count in unseen)]
-    if all(
-        len(set(group).intersection(offered)) >= least
-        for group, least in zip(groups, fewest, strict=True)
-        for offered in scorable.values()
-    ):
-        return groups
-    for place in reversed(range(1, len(groups))):
-        # Each client gives its last palms: the fewest first, and then more by its size.
+    groups: list[list[str]] = []
+    for count, scored in (tested, tested > 1), (validation, validation > 1), (public, False):
         turns: dict[str, float] = {}
-        for client, offered in scorable.items():
+        for client, offered in scorable.items() if scored else ():
             free = [palm for palm in reversed(offered) if palm in palms]
-            if len(free) < fewest[place]:
+            if len(free) < _FEWEST_UNSEEN:
                 raise BioveilError(
                     f"Client {client} has {len(offered)} palms with both a first and a later shot: "
                     "too few to hold out its own. Add some, or leave it out with --data.clients."
                 )
             for turn, palm in enumerate(free, 1):
-                share = 0 if turn <= fewest[place] else turn / len(offered)
+                share = 0 if turn <= _FEWEST_UNSEEN else turn / len(offered)
                 turns[palm] = min(share, turns.get(palm, 1))
-        count = max(counts[place], list(turns.values()).count(0))
-        taken = sorted(turns, key=turns.__getitem__)[:count]
-        groups[place] = [palm for palm in palms if palm in taken]
+        taken, needed = palms[::-1][:count], {palm for palm in turns if not turns[palm]}
+        if not needed.issubset(taken):
+            taken = sorted(turns, key=turns.__getitem__)[: max(count, len(needed))]
+        groups.insert(0, [palm for palm in palms if palm in taken])
         palms = [palm for palm in palms if palm not in taken]
-    return [palms, *groups[1:]]
+    return [palms, *groups]
 
 
 def _sessions(shots: Sequence[Shot]) -> Sessions:

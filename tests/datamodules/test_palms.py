@@ -12,7 +12,7 @@ from PIL import Image
 from bioveil.datamodules import BSDSDataModule, PalmAugmentation, PalmDataModule
 from bioveil.datamodules.palm.layouts import layout_of_tree, parse, read_shots
 from bioveil.errors import BioveilError
-from bioveil.federated.data import Part
+from bioveil.federated.client import Part
 
 PEOPLE, HANDS, SESSIONS = (1, 2), "lr", (1, 2)
 # Four palms in each native layout, then the clients, and a client's training and test images.
@@ -295,3 +295,18 @@ def test_bsds_edges_are_where_three_annotators_agree():
     (root / "groundTruth/val/7.mat").write_bytes(b"damaged")
     with pytest.raises(BioveilError, match=r"val/7\.mat"):
         BSDSDataModule(".").describe()
+
+
+@pytest.mark.parametrize(
+    ("layout", "expected"),
+    [
+        ("xjtu-up", {"device": "HW", "light": "flash"}),
+        ("mpd", {"device": "HW"}),
+        ("polyu-ms", {"light": "Blue"}),
+        ("casia-ms", {"light": "460"}),
+        ("folders", {"device": "north"}),
+    ],
+)
+def test_a_layout_tells_whether_its_clients_are_devices_or_lights(layout, expected):
+    write(layout, LAYOUTS[layout][0])
+    assert PalmDataModule(".", layout).evaluation_sets("test")[0].conditions[0] == expected

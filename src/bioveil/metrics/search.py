@@ -105,30 +105,26 @@ class Agreement:
     def __init__(self, gallery: Tensor) -> None:
         self._gallery = gallery.cpu().double()
         self._norms: Tensor = self._gallery.norm(dim=1)
-        self._agreeing = self._queries = 0
+        self._agrees: list[bool] = []
         self.largest_error: float | None = None  # decisions have no score
 
     @property
     def percent(self) -> float:
         """The share of queries with the same best row, or the same decision."""
-        return 100 * self._agreeing / self._queries
+        return 100 * sum(self._agrees) / len(self._agrees)
 
     def add_scores(self, queries: Tensor, scores: Tensor) -> None:
         plain = self._cosines(queries)
         self.largest_error = max(self.largest_error or 0, float((scores - plain).abs().max()))
-        self._count(scores.argmax(1) == plain.argmax(1))
+        self._agrees += (scores.argmax(1) == plain.argmax(1)).tolist()
 
     def add_decisions(self, queries: Tensor, rows: Tensor, threshold: float) -> None:
         """`rows` (Q,) has -1 where no row was accepted."""
         cosine, best = self._cosines(queries).max(1)
-        self._count(rows == torch.where(cosine >= threshold, best, -1))
+        self._agrees += (rows == torch.where(cosine >= threshold, best, -1)).tolist()
 
     def _cosines(self, queries: Tensor) -> Tensor:
         return unit_length(queries.cpu().double()) @ self._gallery.T / self._norms
-
-    def _count(self, agrees: Tensor) -> None:
-        self._agreeing += int(agrees.sum())
-        self._queries += len(agrees)
 
 
 def separation(points: Tensor, identities: Tensor) -> dict[str, float]:
