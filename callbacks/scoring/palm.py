@@ -68,7 +68,7 @@ class PalmEvaluation(Evaluation):
         by_client = [dataset.main_rows(client) for client in dataset.clients]
         rows = torch.cat(by_client)
         main = replace(dataset, files=dataset.files_at(rows), identities=dataset.identities[rows])
-        more = {"clients": np.repeat(dataset.clients, list(map(len, by_client)))}
+        more: dict[str, Any] = {"clients": np.repeat(dataset.clients, list(map(len, by_client)))}
         more |= {"features": embeddings, "predicted": main.predicted, "branches": main.branches}
         unit = F.normalize(embeddings[rows])
         write_embeddings(outputs, main, unit, self._step, self._evidence(dataset), **more)
@@ -98,7 +98,8 @@ class PalmEvaluation(Evaluation):
         """A scorer that knows no clients runs once a model. Model N's files go to `models/N/`."""
         if isinstance(scorer, ClientsScorer):
             return super()._apply(scorer, embedded, outputs)
-        (dataset, features), estimates, of_members = embedded, {}, defaultdict(list)
+        estimates: Rates = {}
+        (dataset, features), of_members = embedded, defaultdict(list)
         for number, (model, heading) in enumerate(dataset.headings().items(), 1):
             plain, rows = dataset.of_model(model)
             apart = outputs and Outputs(outputs.folder / f"models/{number}")
