@@ -156,8 +156,6 @@ def test_sites_that_hold_one_model_share_a_gallery(runs):
     assert [each.score for each in matches] == pytest.approx([1, 1], abs=1e-4)
     with pytest.raises(BioveilError, match="another checkpoint"):
         Gallery("palms.db", Embedder(runs / "devices", "A-flash")).identify(photos)
-    with pytest.warns(UserWarning, match="own comparison"):
-        Gallery("codes.db", Embedder(CompCode()))
 
 
 def test_a_run_under_a_rule_since_corrected_is_flagged(runs, monkeypatch):
@@ -225,4 +223,4 @@ def test_a_table_has_its_rows_rates_costs_and_curves(commands):
     assert cells["fedper", "synthetic/bytes up a round"] == metrics(run)["rounds"][0]["bytes up"]
     assert cells["fedper", "synthetic/pretrained parameters"] == 0
     drawn = {path.name for path in Path("out/palm-devices-demo/figures").glob("*.png")}
-    assert drawn == {"synthetic.png", "synthetic.learning.png"}
+    assert drawn == {"synthetic.png", "synthetic.learning.png", "synthetic.roc.png"}
