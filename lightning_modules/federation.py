@@ -1,7 +1,7 @@
 """A federation of palm clients under Lightning's Trainer."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -12,7 +12,7 @@ from torch import nn
 from bioveil.components import Component, describe, instantiate
 from bioveil.errors import BioveilError
 from bioveil.federated import AdaptPFL, Algorithm, Networks, privacy
-from bioveil.federated.transports import Transport
+from bioveil.federated.server import Transport
 from bioveil.files import read_checkpoint
 from bioveil.lightning_modules import checkpoints
 from bioveil.lightning_modules.decoupled import DecoupledPalmprint
@@ -156,24 +156,24 @@ class Federation(PalmModel):
         super().on_save_checkpoint(checkpoint)
         checkpoint["federation"] = self.coordinator.state_dict()
         checkpoint.update(palm_defences=self.defences, palm_batch_size=self._batch_size)
+        # `load_from_checkpoint` writes its arguments over the checkpoint's hyperparameters.
+        checkpoint["palm_settings"] = asdict(self.settings)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoints.check_kind(checkpoint, "palm")
+        options = checkpoint["hyper_parameters"] | checkpoint.get("palm_settings", {})
         # Options cannot claim a defence that the weights never had, nor stretch its schedule.
+        claimed = ["secure_aggregation"] if self.settings.secure_aggregation else []
         if self.settings.privacy:
-            checkpoints.check_options(checkpoint, self, (*_DEFENCES, "rounds", "local_epochs"))
-        elif self.settings.secure_aggregation:
-            checkpoints.check_options(checkpoint, self, ["secure_aggregation"])
+            claimed = [*_DEFENCES, "rounds", "local_epochs"]
+        checkpoints.check_options({"hyper_parameters": options}, self, claimed)
         super().on_load_checkpoint(checkpoint)
         self._batch_size = checkpoint.get("palm_batch_size")
-        self._defences = checkpoint.get("palm_defences", self._released_defences(checkpoint))
-
-    def _released_defences(self, checkpoint: dict[str, Any]) -> list[str]:
-        """Release 0.2.0 kept only the options, and each round's losses by client."""
-        saved = checkpoint["hyper_parameters"]
-        settings = replace(self.settings, **{n: saved[n] for n in _DEFENCES if n in saved})
+        # Release 0.2.0 kept only the options, and each round's losses by client.
+        settings = replace(self.settings, **{n: options[n] for n in _DEFENCES if n in options})
         counts = [sum(key.endswith("/loss") for key in record) for record in self.history]
-        return privacy.defences(settings, min(counts, default=0))
+        released = privacy.defences(settings, min(counts, default=0))
+        self._defences = checkpoint.get("palm_defences", released)
 
     def _build(self, networks: Networks, classes: int) -> None:
         options = {**self.hparams, **describe(self.algorithm)["init_args"], "classes": classes}

@@ -16,10 +16,9 @@ from torch import Tensor, nn
 from bioveil.components import Component, class_path, instantiate, is_custom, resolve
 from bioveil.errors import BioveilError, require_at_least
 from bioveil.federated import Algorithm, Client, Networks
-from bioveil.federated.algorithm import OUTDATED
-from bioveil.federated.client import Part, Settings, predict
-from bioveil.federated.server import Coordinator, check_rule, diverged
-from bioveil.federated.transports import Transport
+from bioveil.federated.algorithm import OUTDATED, check_rule
+from bioveil.federated.client import Part, Settings
+from bioveil.federated.server import Coordinator, Transport, diverged
 from bioveil.lightning_modules import checkpoints
 from bioveil.lightning_modules.edges import pretrained_hed
 from bioveil.metrics.palms import JOINED, cosines
@@ -273,7 +272,7 @@ class PalmModel(checkpoints.OwnClass):
 
         def embed(index: int, client: Client, part: Part, source: int) -> dict[str, Tensor]:
             with exact(self.device):
-                logits, features = predict(client.network, data.images(part, source), self.device)
+                logits, features = data.images(part, source).predicted(client.network, self.device)
             if not (logits.isfinite().all() and features.isfinite().all()):
                 raise diverged(names[index], client.round)
             return {

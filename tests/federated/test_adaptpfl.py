@@ -8,7 +8,7 @@ from toy import assert_close, combine, descend, entropy, federate, forward, rate
 
 from bioveil.errors import BioveilError
 from bioveil.federated import AdaptPFL, Batch, Client, FedALA
-from bioveil.federated.algorithms.adaptpfl import adapt_balance, blend_in
+from bioveil.federated.algorithms.adaptpfl import adapt_balance
 from bioveil.federated.client import Settings
 from bioveil.nn.palm.decoupled import mix_probabilities
 from bioveil.nn.palm.predictor import Prediction
@@ -133,8 +133,9 @@ def test_w_moves_to_a_known_answer_at_a_pace_of_eta_times_the_squared_gap():
         client.trained, weight = True, client.network.classifier.weight
         weight.data.zero_()
         model = {"classifier.weight": torch.full((3, 3), gap)}
-        loss = lambda _: (weight - gap * best).square().sum() / 2  # noqa: E731
-        blend_in(client, model, loss, ["classifier"], eta, 1, 10)
+        algorithm = FedALA(("classifier",), eta, 1, 10)
+        algorithm.loss = lambda *_: (weight - gap * best).square().sum() / 2
+        algorithm.receive(client, {"model": model})
         return client.memory["w"]["classifier.weight"]
 
     for gap, eta in (0.9, 1), (1e-3, 8e5):

@@ -204,6 +204,17 @@ def test_a_secure_sum_gives_the_plain_weights(algorithm):
         assert_close(own, expected)
 
 
+@pytest.mark.parametrize("options", [IMAGE, SITE])
+def test_the_first_message_has_no_noise_and_so_sees_no_image(options):
+    class Informed(FedAvg):
+        def start(self, client):
+            client.network.lower.weight.data += client.images("train").pixels.float().mean()
+            return super().start(client)
+
+    with pytest.raises(BioveilError, match="outside its noisy steps"):
+        federate(Informed(), **options)
+
+
 def test_a_validation_cannot_take_steps_that_epsilon_does_not_count():
     class Tuning(FedAvg):
         def receive(self, client, server):

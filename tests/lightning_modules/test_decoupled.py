@@ -166,6 +166,10 @@ def test_a_claim_comes_from_what_the_checkpoint_spent():
 
     resumed = fitted(federation(**private), palms(), epochs=2, checkpoint="private.ckpt")
     assert "ε = 8 and δ = 1e-05 for each training image" in resumed.defences[0]
+    with pytest.raises(BioveilError, match="spent its ε in 2 rounds"):
+        fitted(resumed, palms())
+    with pytest.raises(BioveilError, match="rounds: 2, not 9"):
+        Federation.load_from_checkpoint("private.ckpt", rounds=9)
     unasked = federation()
     unasked.on_load_checkpoint(torch.load("private.ckpt"))
     assert unasked.defences == resumed.defences

@@ -18,7 +18,7 @@ from bioveil import federated
 from bioveil.errors import BioveilError
 from bioveil.federated import extras, privacy
 from bioveil.federated.client import Settings
-from bioveil.federated.transports import Transport
+from bioveil.federated.server import Transport
 
 extras.require_flower("The tests")
 from bioveil.sites import credentials, supernode, wire  # noqa: E402
@@ -31,9 +31,8 @@ KEYS = Path("keys")
 @pytest.fixture
 def link():
     credentials.make(KEYS, ["coordinator", "north"])
-    keys, said = {"north": credentials.public_key(KEYS, "north")}, []
-    with SuperLink("0", keys, KEYS / "coordinator.pem", 10**8, said.append) as started:
-        started.said = said
+    keys = {"north": credentials.public_key(KEYS, "north")}
+    with SuperLink("0", keys, KEYS / "coordinator.pem", 10**8) as started:
         yield started
 
 
@@ -41,8 +40,8 @@ def link():
 def asking(link, address, message=None, seconds=60):
     """A site that is connected under TLS, and the future of what it answers to `message`."""
 
-    def read(_, content):
-        return wire.unpack(content).message
+    def read(_, letter):
+        return letter.message
 
     requests = {"north": wire.pack({}, wire.payload(message))}
     key, trust = credentials.private_key(KEYS, "north"), credentials.trust(KEYS)
@@ -51,39 +50,40 @@ def asking(link, address, message=None, seconds=60):
 
 
 def echo(node):
-    envelope, content = node.receive()
+    content = node.receive()
     negated = {"model": {"w": -wire.unpack(content).message["model"]["w"]}}
-    return node.reply(envelope, wire.pack({}, wire.payload(negated)))
+    return node.reply(wire.pack({}, wire.payload(negated)))
 
 
-def test_a_model_crosses_a_slow_link_in_chunks(link):
+def test_a_model_crosses_a_slow_link_in_chunks(link, capsys):
     model = {"model": {"w": torch.randn(4_500_000)}}
     # The coordinator takes no request of 18 MB.
     with Relay(link.port, 200e6) as relay, asking(link, relay.address, model) as (node, answers):
         assert echo(node)
         assert torch.equal(answers.result()["north"]["model"]["w"], -model["model"]["w"])
-    assert link.said == []
+    assert capsys.readouterr().err == ""
 
 
 def test_a_failed_upload_is_reported_at_both_ends_and_repeated(link, capsys):
     model = {"model": {"w": torch.randn(100_000)}}
     with Relay(link.port, 1e9, 2e5) as relay, asking(link, relay.address, model) as (node, answers):
         assert not echo(node)
-        assert "An upload did not arrive: the link failed" in capsys.readouterr().err
         assert not echo(node)
         with pytest.raises(BioveilError, match="3 uploads in a row did not arrive"):
             echo(node)
         relay.cut_after = 1e9
         assert echo(node)
         assert answers.result().keys() == {"north"}
-    assert link.said[0].startswith("The upload of north broke off")
+    said = capsys.readouterr().err
+    assert "An upload did not arrive: the link failed" in said
+    assert "The upload of north broke off" in said
 
 
 def test_an_upload_after_the_deadline_is_not_taken_for_delivered(link, capsys):
     with asking(link, str(link.port), seconds=3) as (node, answers):
-        envelope, _ = node.receive()
+        node.receive()
         assert answers.result() == {}
-        assert not node.reply(envelope, wire.pack({}))
+        assert not node.reply(wire.pack({}))
     assert "had stopped waiting" in capsys.readouterr().err
 
 
@@ -118,15 +118,15 @@ def test_the_port_serves_the_fleet_alone_and_bounds_what_it_reads(link):
 
 
 class OverTheWire(Transport):
-    def exchange(self, algorithm, settings, done, server, uploads, clients):
+    def exchange(self, rounds, uploads):
         def carried(message):
             return wire.unpack(wire.pack({}, wire.payload(message))).message
 
         uploads = [upload._replace(message=carried(upload.message)) for upload in uploads]
         for upload in uploads:
-            wire.check_shapes(upload.message, wire.shapes(server) if done == 0 else {})
+            wire.check_shapes(upload.message, {} if rounds.history else wire.shapes(rounds.server))
             wire.check_finite(upload.message)
-        return carried(algorithm.aggregate(server, uploads, clients))
+        return carried(super().exchange(rounds, uploads))
 
 
 @pytest.mark.parametrize(
@@ -172,3 +172,11 @@ def test_no_epsilon_is_claimed_for_images_that_were_sent_without_it(earlier):
 def test_a_second_update_with_the_same_noise_is_never_sent():
     with pytest.raises(BioveilError, match="another update for round 2"):
         ledger(b"first", "abc", rounds=2).charge(1, b"after a restored backup")
+
+
+@pytest.mark.parametrize(("images", "unit"), [("xyz", None), ("abc", "site")])
+def test_a_ledger_never_forgets_what_a_folder_has_sent(images, unit):
+    ledger(b"first", "abc", None, rounds=1)
+    with pytest.raises(BioveilError, match="other images or options"):
+        ledger(b"first", images, unit).charge(1, b"update")
+    assert ledger(b"second", "abc").spent().epsilon is None

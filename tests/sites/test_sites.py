@@ -319,6 +319,12 @@ def test_the_released_federations_go_on_and_enter_the_ledger(sites, monkeypatch)
         return Path(name, "coordinator/report.html").read_text()
 
     private = "--model.batch_norm=local", "--model.privacy=site", "--model.epsilon=8"
+    # The stopped site sent plain updates, which its new options must not enter as noisy ones.
+    join = "federation", "join", "north", f"--coordinator={sites.address}", "--out=stopped/north"
+    mistaken = sites.launcher.start(*join, *SITE, *private, **ledger)
+    assert mistaken.wait() == 2
+    assert "holds a run with" in mistaken.output
+    assert not Path("ledger").exists()
     assert "ε = 8 and" in hold("finished", *private)
     assert "of 2 runs" in hold("new", *private)
     assert "trained mortal for 2 rounds" in hold("stopped")
@@ -354,10 +360,12 @@ def test_one_command_tries_it_all(sites, world):
         ("join a --keys nowhere", "federation keys a"),
         ("join a --consent undefended", "none is a"),
         ("join a", "have no defence"),
+        ("join a --ckpt_path CHECKPOINT", "its own --out"),
         ("join a --consent rates", "--consent undefended"),
     ],
 )
 def test_what_cannot_work_is_refused_at_once(refused, arguments, message):
+    torch.save({"state_dict": {}}, "CHECKPOINT")
     assert message in refused("federation", *arguments.split(), "-c", "palm/demo")
 
 

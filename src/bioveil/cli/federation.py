@@ -8,6 +8,7 @@ import sys
 import time
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 from bioveil import files
 from bioveil._links import LOOPBACK
@@ -16,69 +17,49 @@ from bioveil.runs.options import Options
 
 _ADDRESS = "127.0.0.1:7480"
 _CONFIGS = "The other arguments are those of `bioveil fit`: -c CONFIG ..., --out and any option."
+_CONSENT = (
+    "allow sending this: `undefended` updates, fedfed's `features`, fedproc's `prototypes`, or "
+    "`rates` under differential privacy"
+)
 
 
 def add_roles(parser: argparse.ArgumentParser) -> None:
     parser.description = "Start the coordinator and the sites in any order, with the same configs."
     roles = parser.add_subparsers(dest="role", required=True, metavar="ROLE")
-    serve, join, rehearse = (
-        roles.add_parser(role, help=text, description=text, epilog=_CONFIGS, allow_abbrev=False)
-        for role, text in (
-            ("serve", "coordinate the rounds; it needs no images"),
-            ("join", "train as one site, on its own images"),
-            ("try", "run a coordinator and every client of a data set here, over TLS"),
-        )
-    )
-    for role, action in (serve, _serve), (join, _join), (rehearse, _try):
-        role.set_defaults(action=action, passes_on=True)
-    serve.add_argument(
-        "--listen", default=_ADDRESS, metavar="HOST:PORT", help="default: %(default)s"
-    )
-    serve.add_argument(
-        "--sites", nargs="+", default=[], metavar="NAME", help="default: each .crt file in --keys"
-    )
-    serve.add_argument(
-        "--deadline", type=float, default=3600, metavar="SECONDS", help="of a round (default: 3600)"
-    )
-    serve.add_argument(
-        "--min-sites", type=int, metavar="N", help="that a round needs (default: all that it draws)"
-    )
-    serve.add_argument(
-        "--max-update", type=float, default=1000, metavar="MB", help="of one site (default: 1000)"
-    )
+    serve = _role(roles, "serve", _serve, "coordinate the rounds; it needs no images")
+    join = _role(roles, "join", _join, "train as one site, on its own images")
+    rehearse = _role(roles, "try", _try, "run a coordinator and all its sites here, over TLS")
     join.add_argument("name", metavar="NAME", help="of this site; it must come first")
-    join.add_argument(
-        "--coordinator", default=_ADDRESS, metavar="HOST:PORT", help="default: %(default)s"
-    )
-    join.add_argument(
-        "--timeout",
-        type=float,
-        default=3600,
-        metavar="SECONDS",
-        help="give up on a coordinator that is away this long (default: 3600)",
-    )
+    for role, flag, kind, default, value, text in (
+        (serve, "--listen", str, _ADDRESS, "HOST:PORT", "the coordinator's address"),
+        (serve, "--deadline", float, 3600, "SECONDS", "of a round"),
+        (serve, "--max-update", float, 1000, "MB", "of one site"),
+        (join, "--coordinator", str, _ADDRESS, "HOST:PORT", "its address"),
+        (join, "--timeout", float, 3600, "SECONDS", "how long the coordinator may be away"),
+    ):
+        text += " (default: %(default)s)"
+        role.add_argument(flag, type=kind, default=default, metavar=value, help=text)
+    text = "in order (default: each .crt file in --keys)"
+    serve.add_argument("--sites", nargs="+", default=[], metavar="NAME", help=text)
+    text = "that a round needs (default: all that it draws)"
+    serve.add_argument("--min-sites", type=int, metavar="N", help=text)
     join.add_argument("--keep-rates", action="store_true", help="send no rates at the end")
+    text = "this party's .pem file and the other side's .crt; optional on loopback"
     for role in serve, join:
-        role.add_argument(
-            "--keys",
-            type=_folder,
-            metavar="DIR",
-            help="this party's .pem file and the other side's .crt; optional on loopback",
-        )
+        role.add_argument("--keys", type=_folder, metavar="DIR", help=text)
     for role in join, rehearse:
-        role.add_argument(
-            "--consent",
-            action="append",
-            default=[],
-            metavar="WHAT",
-            help="allow sending this: `undefended` updates, fedfed's `features`, fedproc's "
-            "`prototypes`, or `rates` under differential privacy",
-        )
+        role.add_argument("--consent", action="append", default=[], metavar="WHAT", help=_CONSENT)
     text = "make a party's private .pem file and its public .crt; no file is overwritten"
     keys = roles.add_parser("keys", help=text, description=text)
     keys.set_defaults(action=_keys)
     keys.add_argument("names", nargs="+", metavar="NAME", help="a site's, or `coordinator`")
     keys.add_argument("--keys", type=_folder, default="keys", metavar="DIR", help="default: keys")
+
+
+def _role(roles: Any, name: str, action: object, text: str) -> Any:
+    role = roles.add_parser(name, help=text, description=text, epilog=_CONFIGS, allow_abbrev=False)
+    role.set_defaults(action=action, passes_on=True)
+    return role
 
 
 def _folder(text: str) -> Path:
@@ -164,9 +145,8 @@ def _wait_for(running: dict[str, subprocess.Popen[bytes]], folder: Path) -> None
             if not log.exists():
                 raise BioveilError("The coordinator has stopped, for the reason above.")
             last = log.read_text(errors="replace").strip().rpartition("\n")[2]
-            raise BioveilError(
-                f"The site {name} has stopped: {last.removeprefix('bioveil: error: ')}"
-            )
+            reason = last.removeprefix("bioveil: error: ")
+            raise BioveilError(f"The site {name} has stopped: {reason}")
         if None not in statuses.values():
             return
         time.sleep(0.1)

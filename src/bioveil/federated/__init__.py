@@ -2,15 +2,16 @@
 
 from bioveil.federated.algorithm import Algorithm, Networks, Upload
 from bioveil.federated.algorithms.adaptpfl import AdaptPFL, FedALA
-from bioveil.federated.algorithms.contrastive import FedProc, Moon
 from bioveil.federated.algorithms.distillation import FedAPEN, FedFed, FedML
 from bioveil.federated.algorithms.fedavg import (
     Centralised,
     FedAvg,
     FedPer,
+    FedProc,
     FedProx,
     FedRep,
     Local,
+    Moon,
     Scaffold,
 )
 from bioveil.federated.client import Batch, Client, Message

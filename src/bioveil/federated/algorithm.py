@@ -7,7 +7,7 @@ from typing import ClassVar, Literal, NamedTuple
 from torch import nn
 
 from bioveil.errors import BioveilError, require_at_least
-from bioveil.federated.client import Client, Message, State
+from bioveil.federated.client import Client, Message, Settings, State
 from bioveil.nn.palm.decoupled import DecoupledNetwork
 
 MeanBy = Literal["images", "clients"] | None
@@ -78,6 +78,16 @@ class Algorithm(ABC):
 
     def _require(self, least: float, *names: str) -> None:
         require_at_least("--model.algorithm.", least, **{n: getattr(self, n) for n in names})
+
+
+def check_rule(algorithm: Algorithm, settings: Settings) -> None:
+    if settings.private_heads and not algorithm.keeps_heads:
+        raise BioveilError(
+            f"{algorithm.name} cannot keep the heads private: its clients share their classes. "
+            "Choose another algorithm, such as fedper, or set --model.private_heads false."
+        )
+    if settings.secure_aggregation:
+        summed_weights(algorithm, [])
 
 
 def summed_weights(algorithm: Algorithm, sizes: Sequence[int]) -> list[int]:

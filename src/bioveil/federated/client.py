@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -56,18 +56,12 @@ class Images:
             pixels = self.pixels[chosen].to(device)
             yield Batch(pixels / 255, self.labels[chosen].to(device), chosen)
 
-
-class FederatedData(Protocol):
-    """What a federation and its callbacks ask of a DataModule.
-
-    `client` is a place in `client_names`; None joins all clients' images, in that order.
-    If it has a `newcomer`, that is the last client, which takes part in no round and in no join.
-    """
-
-    @property
-    def client_names(self) -> list[str]: ...
-
-    def images(self, part: Part, client: int | None) -> Images: ...
+    @torch.no_grad()
+    def predicted(self, network: nn.Module, device: torch.device) -> Prediction:
+        """The network's outputs for them all, in evaluation mode and float32."""
+        network.eval()
+        outputs = [network(batch.inputs) for batch in self.in_order(device)]
+        return Prediction(*(torch.cat(column) for column in zip(*outputs, strict=True)))
 
 
 State = dict[str, Tensor]
@@ -105,15 +99,13 @@ class Settings:
             raise BioveilError(
                 f"--model.participation is a share above 0 and up to 1, got {self.participation}."
             )
-        if self.clip is not None and not self.clip > 0:
-            raise BioveilError(f"--model.clip must be above 0, or null; got {self.clip}.")
         if (self.privacy is None) != (self.epsilon is None):
             raise BioveilError(
                 "Differential privacy needs both --model.epsilon and what it protects, which is "
                 "--model.privacy image or site."
             )
-        epsilon = 1 if self.epsilon is None else self.epsilon
-        require_at_least("--model.", 1e-9, epsilon=epsilon, privacy_clip=self.privacy_clip)
+        bounds = {"clip": self.clip, "epsilon": self.epsilon, "privacy_clip": self.privacy_clip}
+        require_at_least("--model.", 1e-9, **{n: v for n, v in bounds.items() if v is not None})
         if not 0 < self.delta < 1:
             raise BioveilError(f"--model.delta is between 0 and 1, got {self.delta}.")
 
@@ -252,11 +244,3 @@ def overwrite(network: nn.Module, weights: State) -> None:
     for name, tensor in network.state_dict().items():
         if name in weights:
             tensor.copy_(weights[name])
-
-
-@torch.no_grad()
-def predict(network: nn.Module, images: Images, device: torch.device) -> Prediction:
-    """The network's outputs for a whole set, in evaluation mode and float32."""
-    network.eval()
-    outputs = [network(batch.inputs) for batch in images.in_order(device)]
-    return Prediction(*(torch.cat(column) for column in zip(*outputs, strict=True)))

@@ -6,7 +6,7 @@ The client adds the noise, so both hold against the coordinator.
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -21,7 +21,6 @@ from bioveil.federated.client import Batch, Client, Images, Message, Part, Setti
 from bioveil.keystream import Keystream
 
 FEWEST_SUMMED = 3  # of two clients, each can take its own update out of the mean
-_AT_THE_LAST_ORDER = "Optimal order is the"  # Opacus's warning, where its bound is only looser
 _INSTEAD = "Choose another algorithm, such as fedper, or set --model.privacy site."
 
 
@@ -99,8 +98,7 @@ def epsilon_of(noises: tuple[Noise, ...], delta: float) -> float:
 
     accountant = RDPAccountant()
     accountant.history = list(noises)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", _AT_THE_LAST_ORDER)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # of a looser bound
         return math.ceil(100 * float(accountant.get_epsilon(delta))) / 100
 
 
@@ -109,8 +107,7 @@ def _noise_multiplier(epsilon: float, delta: float, rate: float, steps: int) -> 
     extras.require("opacus", "--model.privacy")
     from opacus.accountants.utils import get_noise_multiplier
 
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", _AT_THE_LAST_ORDER)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # of a looser bound
         try:
             multiplier = get_noise_multiplier(
                 target_epsilon=epsilon,
@@ -130,20 +127,22 @@ def _sampling(images: Images) -> tuple[float, int]:
     return min(1, images.batch_size / len(images)), max(1, len(images) // images.batch_size)
 
 
-def for_each_image(client: Client, noise: Keystream, name: str, passes: int) -> Client:
-    """The client, whose algorithm `name` can reach its images through `descend` alone."""
+def sealed(client: Client, algorithm: str) -> Client:
+    """The client, whose own images that algorithm cannot read."""
 
     def images(part: Part) -> Any:
-        return client.images(part) if part == "public" else _Sealed(client.images(part), name)
+        held = client.images(part)
+        return held if part == "public" else _Sealed(len(held), algorithm)
 
-    return replace(client, images=images, one_pass=_PrivatePasses(client, noise, name, passes))
+    return replace(client, images=images)
 
 
+@dataclass
 class _Sealed:
     """Images of which only the number can be read."""
 
-    def __init__(self, images: Images, algorithm: str) -> None:
-        self._count, self._algorithm = len(images), algorithm
+    _count: int
+    _algorithm: str
 
     def __len__(self) -> int:
         return self._count
@@ -155,7 +154,7 @@ class _Sealed:
         )
 
 
-class _PrivatePasses:
+class NoisyPasses:
     """Takes one image at a time, so that it holds for any loss and any layer."""
 
     def __init__(self, client: Client, noise: Keystream, algorithm: str, passes: int) -> None:
@@ -209,15 +208,12 @@ def for_the_site(client: Client, upload: Message, server: Message, noise: Keystr
             f"The algorithm sends {strays[0]} beside its model, which --model.privacy site cannot "
             "bound. Choose another algorithm, such as fedper."
         )
-    keys = [(section, name) for section in upload for name in upload[section]]
-    changes = [upload[section][name] - server[section][name] for section, name in keys]
-    factor = shrinkage(changes, client.settings.privacy_clip)
+    start = server.get("model", {})
+    changes = {name: value - start[name] for name, value in upload.get("model", {}).items()}
+    factor = shrinkage(list(changes.values()), client.settings.privacy_clip)
     spread = deviation(client.settings, client.images("train"))
-    noisy: Message = {section: {} for section in upload}
-    for (section, name), change in zip(keys, changes, strict=True):
-        sent = factor * change + spread * noise.normal_like(change)
-        noisy[section][name] = server[section][name] + sent
-    return noisy
+    noisy = {name: factor * v + spread * noise.normal_like(v) for name, v in changes.items()}
+    return {"model": {name: start[name] + change for name, change in noisy.items()}}
 
 
 def shrinkage(tensors: list[Tensor], bound: float) -> Tensor:

@@ -7,6 +7,7 @@ import copy
 import importlib
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import SimpleNamespace as Proxy
 from typing import Any
 
 import numpy as np
@@ -135,11 +136,6 @@ class _Unshared(Exception):
     """
 
 
-class _Proxy:
-    def __init__(self, client: int) -> None:
-        self.client, self.node_id = client, _FIRST_NODE + client
-
-
 class _Round:
     """What the workflow uses of a Grid and of a Strategy."""
 
@@ -156,11 +152,11 @@ class _Round:
             raise _Unshared(*answers)
         return [Envelope(answer, reply_to=sent[client]) for client, answer in answers.items()]
 
-    def configure_fit(self, _: int, nothing: Any, __: object) -> list[tuple[_Proxy, FitIns]]:
-        return [(_Proxy(client), FitIns(nothing, {})) for client in self.clients]
+    def configure_fit(self, _: int, nothing: Any, __: object) -> list[tuple[Any, FitIns]]:
+        return [(Proxy(node_id=_FIRST_NODE + k), FitIns(nothing, {})) for k in self.clients]
 
-    def aggregate_fit(self, _: int, results: list[tuple[_Proxy, FitRes]], __: object) -> Any:
-        self.clients = sorted(proxy.client for proxy, _ in results)
+    def aggregate_fit(self, _: int, results: list[tuple[Any, FitRes]], __: object) -> Any:
+        self.clients = sorted(proxy.node_id - _FIRST_NODE for proxy, _ in results)
         (self.mean,) = to_arrays(results[0][1].parameters)
         return None, {}
 

@@ -1,33 +1,94 @@
 """Run an algorithm's rounds. One network on the device serves each client in turn."""
 
+import io
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from bioveil.errors import BioveilError
-from bioveil.federated import privacy
-from bioveil.federated.algorithm import Algorithm, Upload, summed_weights
-from bioveil.federated.client import (
-    Client,
-    FederatedData,
-    Images,
-    Message,
-    Part,
-    Settings,
-    overwrite,
-)
-from bioveil.federated.transports import Transport
+from bioveil.federated import extras, privacy
+from bioveil.federated.algorithm import Algorithm, Upload, check_rule
+from bioveil.federated.client import Client, Images, Message, Part, Settings, overwrite
 from bioveil.keystream import Keystream
 
 T = TypeVar("T")
 _STREAMS = {"selection": 0, "receive": 1, "train": 2}
 _LATE_ROUNDS = 5
+
+
+class Transport:
+    """A simulation's: clients are spread over the ranks, and each rank plays the server too.
+
+    With no process group there is one rank. `bioveil.sites` has the transport of a real site.
+
+    Attributes:
+        secret: The key of the clients' noise. Without one, the run's seed stands in.
+    """
+
+    secret: bytes | None = None
+
+    def place(self, client: int) -> int:
+        """Of a client that is held here, among all of the federation's."""
+        return client
+
+    def start(self, untrained: Message) -> Message:
+        """The server's first message, given the one that the first client here would make."""
+        return untrained
+
+    def choose(self, done: int, drawn: list[int]) -> list[int]:
+        """The clients here that train in the round after `done` others."""
+        return drawn
+
+    def exchange(self, rounds: "Coordinator", uploads: Sequence[Upload]) -> Message:
+        """Send the uploads, and return the sections of the server's message that change."""
+        algorithm, server = rounds.algorithm, rounds.server
+        if rounds.settings.secure_aggregation:
+            extras.require_flower("--model.secure_aggregation")
+            from bioveil.federated import secure_sum
+
+            uploads = secure_sum.in_one_process(algorithm, server, uploads, len(rounds.history))
+        return algorithm.aggregate(server, uploads, rounds.members)
+
+    def defences(self, of_the_run: list[str]) -> list[str]:
+        """What has kept the updates private. A real site knows of its other runs too."""
+        return of_the_run
+
+    def is_late(self) -> bool:
+        """Whether the client here has joined a federation that had finished."""
+        return False
+
+    def owns(self, client: int) -> bool:
+        return not dist.is_initialized() or client % dist.get_world_size() == dist.get_rank()
+
+    def collect(
+        self, clients: Sequence[int], work: Callable[[int], T], device: torch.device
+    ) -> list[T]:
+        """Each rank works for its own clients, and every rank gets all results, in that order.
+
+        A result is tensors on the host and plain data. A `BioveilError` is raised on every rank,
+        so that none is left waiting.
+        """
+        outcomes: dict[int, dict[str, Any]] = {}
+        for client in filter(self.owns, clients):
+            try:
+                outcomes[client] = {"result": work(client)}
+            except BioveilError as error:
+                outcomes[client] = {"error": str(error)}
+                break
+        results = []
+        for client in clients:
+            outcome = _broadcast(outcomes.pop(client, {}), client, device)
+            if "error" in outcome:
+                raise BioveilError(outcome["error"])
+            results.append(outcome["result"])
+        return results
 
 
 class Coordinator:
@@ -56,14 +117,15 @@ class Coordinator:
         self.history: list[dict[str, float]] = []
         self._clients: dict[int, dict[str, Any]] = {}
         self._changed: dict[str, int] = {}  # after how many rounds each section was last replaced
-        self._data: FederatedData
 
-    def attach(self, data: FederatedData, device: torch.device, bfloat16: bool = False) -> None:
-        """Call it once the ranks have joined, before any work."""
+    def attach(self, data: Any, device: torch.device, bfloat16: bool = False) -> None:
+        """Call it with a PalmDataModule once the ranks have joined, before any work."""
         self._data, self.device, self.bfloat16 = data, device, bfloat16
         self.network.to(device)
         if not self._clients:
             untrained = Client(self.network, self._images_of(0), self.settings, device=device)
+            if self.settings.privacy:  # the first message has no noise
+                untrained = privacy.sealed(untrained, self.algorithm.name)
             first = _to_host(self.algorithm.start(untrained))
             if self.settings.secure_aggregation and not _bytes(first):
                 raise BioveilError(f"{self.algorithm.name} sends nothing to aggregate securely.")
@@ -73,20 +135,18 @@ class Coordinator:
             new: dict[str, Any] = {"memory": {}, "readings": {}, "received": None, "trained": None}
             self._clients = dict.fromkeys(self._everyone, model | new)
         # Each rank lets go of the others' clients.
-        self._clients = {
-            k: state if self.transport.owns(k) else {} for k, state in self._clients.items()
-        }
+        self._clients |= {k: {} for k in self._clients if not self.transport.owns(k)}
 
     def run_round(self) -> dict[str, float]:
         algorithm, settings, done = self.algorithm, self.settings, len(self.history)
+        if settings.privacy and done >= settings.rounds:
+            raise BioveilError(f"This model has spent its ε in {done} rounds. Train a new one.")
         drawn = [0] if algorithm.pooled else draw(settings, self.seed, done, self.members)
         chosen = self.transport.choose(done, drawn)
         results = self.transport.collect(chosen, self._update, self.device)
         uploads = [Upload(k, r["size"], r["upload"]) for k, r in zip(chosen, results, strict=True)]
         self.images = settings.local_epochs * sum(upload.size for upload in uploads)
-        changes = self.transport.exchange(
-            algorithm, settings, done, self.server, uploads, self.members
-        )
+        changes = self.transport.exchange(self, uploads)
         self.server = self.server | changes
         self._changed |= dict.fromkeys(changes, done + 1)
 
@@ -111,7 +171,9 @@ class Coordinator:
         """Let every client receive the newest message, then do `work` on it."""
 
         def visit(index: int) -> T:
-            self._receive_only(index)
+            if self._clients[index]["received"] != len(self.history):
+                with self._active(index, training=False) as client:
+                    self._receive(index, client)
             return work(index, self._client(index))
 
         return self.transport.collect(self._everyone, visit, self.device)
@@ -126,15 +188,9 @@ class Coordinator:
 
     def state_dict(self) -> dict[str, Any]:
         """Every rank must call this. The random state is the seed and the number of rounds."""
-        return {
-            "seed": self.seed,
-            "history": self.history,
-            "server": self.server,
-            "changed": self._changed,
-            "clients": self.transport.collect(
-                self._everyone, self._clients.__getitem__, self.device
-            ),
-        }
+        clients = self.transport.collect(self._everyone, self._clients.__getitem__, self.device)
+        state = {"seed": self.seed, "history": self.history, "server": self.server}
+        return state | {"changed": self._changed, "clients": clients}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.network.load_state_dict(state["clients"][0]["model"])  # refuses another network's
@@ -167,11 +223,6 @@ class Coordinator:
             "readings": client.readings,
         }
 
-    def _receive_only(self, index: int) -> None:
-        if self._clients[index]["received"] != len(self.history):
-            with self._active(index, training=False) as client:
-                self._receive(index, client)
-
     def _receive(self, index: int, client: Client) -> None:
         # Once for each message, whether a validation or the next round comes first.
         if self._clients[index]["received"] != len(self.history):
@@ -199,8 +250,9 @@ class Coordinator:
         if self.transport.secret:
             client.normal_like = self._noise(index, "shared").normal_like
         if self.settings.privacy == "image":
-            passes = self.settings.local_epochs * training
-            client = privacy.for_each_image(client, self._noise(index), self.algorithm.name, passes)
+            name, passes = self.algorithm.name, self.settings.local_epochs * training
+            one_pass = privacy.NoisyPasses(client, self._noise(index), name, passes)
+            client = replace(privacy.sealed(client, name), one_pass=one_pass)
         client.memory = {name: client.on_device(part) for name, part in state["memory"].items()}
         yield client
         model = self.network.state_dict()
@@ -233,16 +285,6 @@ class Coordinator:
         return Keystream(key + f" {self.transport.place(client)} {len(self.history)}{use}".encode())
 
 
-def check_rule(algorithm: Algorithm, settings: Settings) -> None:
-    if settings.private_heads and not algorithm.keeps_heads:
-        raise BioveilError(
-            f"{algorithm.name} cannot keep the heads private: its clients share their classes. "
-            "Choose another algorithm, such as fedper, or set --model.private_heads false."
-        )
-    if settings.secure_aggregation:
-        summed_weights(algorithm, [])
-
-
 def draw(settings: Settings, seed: int, done: int, clients: int) -> list[int]:
     """The clients of the round after `done` others."""
     generator = np.random.default_rng(_entropy(seed, "selection", 0, done))
@@ -270,3 +312,20 @@ def _to_host(message: Message) -> Message:
 
 def _bytes(message: Message) -> int:
     return sum(value.nbytes for state in message.values() for value in state.values())
+
+
+def _broadcast(content: dict[str, Any], client: int, device: torch.device) -> dict[str, Any]:
+    """torch's own `broadcast_object_list` would unpickle anything."""
+    if not dist.is_initialized():
+        return content
+    source, buffer = client % dist.get_world_size(), io.BytesIO()
+    torch.save(content, buffer)
+    length = torch.tensor(buffer.tell(), device=device)
+    dist.broadcast(length, source)
+    if source == dist.get_rank():
+        dist.broadcast(torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8).to(device), source)
+        return content
+    payload = torch.empty(int(length), dtype=torch.uint8, device=device)
+    dist.broadcast(payload, source)
+    received: dict[str, Any] = torch.load(io.BytesIO(payload.cpu().numpy().data), weights_only=True)
+    return received

@@ -1,6 +1,5 @@
 """`federation serve`: hold the rounds, and keep their state so that a restart goes on."""
 
-import sys
 import time
 import uuid
 from collections import defaultdict
@@ -26,7 +25,7 @@ from bioveil.runs.options import Options
 from bioveil.runs.run import Run
 from bioveil.runs.spec import resolve
 from bioveil.sites import credentials, wire
-from bioveil.sites.superlink import SuperLink
+from bioveil.sites.superlink import SuperLink, say
 from bioveil.sites.wire import Letter
 from bioveil.upgrade import upgrade
 
@@ -69,12 +68,12 @@ def serve(options: Options, service: Service) -> str:
         raise BioveilError("Secure aggregation needs two sites or more in each round.")
     default = spec.runs / f"coordinator-{spec.name}-{short_hash(terms | _RELEASED_VERSION)}"
     folder = Path(options.get("out") or default).expanduser()
-    link = SuperLink(service.listen, keys, certificate, round(1e6 * service.limit), _say)
+    link = SuperLink(service.listen, keys, certificate, round(1e6 * service.limit))
     with link, Run(folder).locked():
         state = _read_state(folder, terms)
         state["sites"] += [name for name in names if name not in state["sites"]]
-        _say(f"The coordinator listens on port {link.port}, for {', '.join(names)}.")
-        _Rounds(algorithm, settings, service, names, link, state).hold(folder / STATE_FILE)
+        say(f"The coordinator listens on port {link.port}, for {', '.join(names)}.")
+        _Rounds(algorithm, settings, service, names, link, state, folder / STATE_FILE).hold()
     return _write_report(folder, algorithm, settings, state)
 
 
@@ -107,32 +106,36 @@ class _Rounds:
     names: list[str]
     link: SuperLink
     state: dict[str, Any]
+    file: Path
 
-    def hold(self, file: Path) -> None:
+    def hold(self) -> None:
         """The state is saved before any site hears of it."""
-        state, names = self.state, self.names
-
-        def save() -> None:
-            with files.replacing(file) as temporary:
-                torch.save(state, temporary)
-
-        def keep(name: str, letter: Letter) -> None:
-            state["reports"][name] = wire.rates(letter)
-            save()
-
-        save()
+        self._save()
         if self._done < self.settings.rounds:
             self._await_sites()
-        while state["server"] is None:
-            self._start()
-            save()
+        while self.state["server"] is None:
+            # Only a site knows how many palms there are, so the first builds the network.
+            say(f"Asking {self.names[0]} for the untrained network.")
+            self._ask("start", self.names[:1], self.names[:1], 1, self._keep_network)
         while self._done < self.settings.rounds:
             self._round()
-            save()
-        waiting = [name for name in names if name not in state["reports"]]
+        waiting = [name for name in self.names if name not in self.state["reports"]]
         if waiting:
-            _say(f"Waiting for {', '.join(waiting)} to finish.")
-            self._ask("round", waiting, waiting, 0, keep)
+            say(f"Waiting for {', '.join(waiting)} to finish.")
+            self._ask("round", waiting, waiting, 0, self._keep_rates)
+
+    def _save(self, **changes: object) -> None:
+        self.state |= changes
+        with files.replacing(self.file) as temporary:
+            torch.save(self.state, temporary)
+
+    def _keep_network(self, _: str, letter: Letter) -> None:
+        wire.check_finite(letter.message)
+        palms = wire.printable(letter.header.get("palms") or "") or None
+        self._save(server=letter.message, first=wire.shapes(letter.message), palms=palms)
+
+    def _keep_rates(self, name: str, letter: Letter) -> None:
+        self._save(reports=self.state["reports"] | {name: wire.rates(letter)})
 
     def _await_sites(self) -> None:
         """People start their sites hours apart, so no deadline runs until enough are here."""
@@ -140,7 +143,7 @@ class _Rounds:
         while len(self.link.online()) < (self.service.least or len(self.names)):
             absent = [name for name in self.names if name not in self.link.online()]
             if absent and absent != named:
-                _say(f"Waiting for {', '.join(absent)} to connect.")
+                say(f"Waiting for {', '.join(absent)} to connect.")
             named = absent
             time.sleep(0.1)
 
@@ -148,27 +151,12 @@ class _Rounds:
     def _done(self) -> int:
         return len(self.state["history"])
 
-    def _start(self) -> None:
-        """The first site builds the network, since only a site knows how many palms there are."""
-
-        def read(_: str, letter: Letter) -> Letter:
-            wire.check_finite(letter.message)
-            return letter
-
-        _say(f"Asking {self.names[0]} for the untrained network.")
-        for letter in self._ask("start", self.names[:1], self.names[:1], 1, read).values():
-            palms = letter.header.get("palms")
-            self.state |= {"server": letter.message, "first": wire.shapes(letter.message)}
-            self.state["palms"] = palms and wire.printable(palms)
-
     def _round(self) -> None:
         state, began, settings = self.state, time.monotonic(), self.settings
         drawn = draw(settings, state["terms"]["seed_everything"], self._done, len(self.names))
         chosen = [self.names[place] for place in drawn]
-        least = self.service.least or 0
-        if settings.secure_aggregation and least:
-            least = max(least, privacy.FEWEST_SUMMED)
-        least = min(least or len(chosen), len(chosen))
+        fewest = privacy.FEWEST_SUMMED if settings.secure_aggregation else 1
+        least = min(max(self.service.least or len(chosen), fewest), len(chosen))
 
         changes, uploads = Message(), self._uploads(chosen, least)
         if len(uploads) >= least:
@@ -181,10 +169,10 @@ class _Rounds:
                 f"{missing} within the deadline. Repeat the command to go on, with a longer "
                 "--deadline or a lower --min-sites."
             )
-        state["server"] = state["server"] | changes
         state["history"].append({"sites": counted, "seconds": time.monotonic() - began})
+        self._save(server=state["server"] | changes)
         without = f", without {missing}" if missing else ""
-        _say(f"Round {self._done} of {settings.rounds} has ended{without}.")
+        say(f"Round {self._done} of {settings.rounds} has ended{without}.")
 
     def _uploads(self, chosen: list[str], least: int) -> list[Upload]:
         """The sites' updates, or under secure aggregation their mean, once for each site."""
@@ -192,8 +180,9 @@ class _Rounds:
         def read(name: str, letter: Letter) -> Upload:
             wire.check_shapes(letter.message, self.state["first"])
             wire.check_finite(letter.message)
-            self.state["spent"][name] = list(wire.spent(letter))
-            return Upload(self.state["sites"].index(name), wire.images(letter), letter.message)
+            size, spent = wire.claims(letter)
+            self.state["spent"][name] = list(spent)
+            return Upload(self.state["sites"].index(name), size, letter.message)
 
         for _ in range(_SECURE_ATTEMPTS):
             uploads = sorted(self._ask("round", self.names, chosen, least, read).values())
@@ -217,7 +206,7 @@ class _Rounds:
         try:
             return secure_sum.mean_uploads(self.algorithm, self.state["server"], sizes, ask, least)
         except (ValueError, LookupError, TypeError, RuntimeError) as error:
-            _say(f"A site's masked update is malformed ({type(error).__name__}).")
+            say(f"A site's masked update is malformed ({type(error).__name__}).")
             return None
 
     def _aggregate(self, uploads: list[Upload]) -> tuple[Message, list[Upload]]:
@@ -235,7 +224,7 @@ class _Rounds:
         if changes is None:
             for upload in [upload for upload in uploads if attempt([upload]) is None]:
                 site = self.state["sites"][upload.client]
-                _say(f"The site {site} is refused: its update is malformed.")
+                say(f"The site {site} is refused: its update is malformed.")
                 uploads = [other for other in uploads if other is not upload]
             changes = attempt(uploads)
         return ({}, []) if changes is None else (changes, uploads)
@@ -259,15 +248,7 @@ class _Rounds:
             header = {"place": self.state["sites"].index(name), "chosen": name in awaited}
             payload = wire.payload(records=records[name]) if records else model
             requests[name] = wire.pack(common | header | {"counted": counted[-1:]}, payload)
-
-        def opened(name: str, content: RecordDict) -> T:
-            letter = wire.unpack(content)
-            if "declined" in letter.header:
-                reason = wire.printable(letter.header["declined"])
-                raise BioveilError(f"it declined, because {reason}")
-            return read(name, letter)
-
-        return self.link.ask(requests, opened, set(awaited), least, self.service.deadline)
+        return self.link.ask(requests, read, set(awaited), least, self.service.deadline)
 
 
 def _write_report(folder: Path, algorithm: Algorithm, settings: Settings, state: Any) -> str:
@@ -307,7 +288,3 @@ def _write_report(folder: Path, algorithm: Algorithm, settings: Settings, state:
     rates.write_table(folder, rates.joined(frames), keep_accuracy=True)
     files.write_text(folder / "report.html", document.html())
     return f"{document.text()}\nThe files are in {folder}."
-
-
-def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)

@@ -3,6 +3,7 @@
 import hashlib
 import ssl
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from cryptography import x509
@@ -73,23 +74,17 @@ def private_key(folder: Path | None, name: str) -> ec.EllipticCurvePrivateKey:
 
 
 def public_key(folder: Path | None, name: str) -> ec.EllipticCurvePublicKey:
-    holder = _certificate(folder, name) if folder else private_key(None, name)
-    key = holder.public_key()
-    if not isinstance(key, ec.EllipticCurvePublicKey):
-        raise BioveilError(f"{name}.crt was not made by `bioveil federation keys`.")
-    return key
+    if folder is None:
+        return private_key(None, name).public_key()
+    path = folder / f"{name}.crt"
+    with suppress(OSError, ValueError):
+        key = x509.load_pem_x509_certificate(path.read_bytes()).public_key()
+        if isinstance(key, ec.EllipticCurvePublicKey):
+            return key
+    raise BioveilError(f"{path} is missing, damaged or not bioveil's. Ask {name} for it again.")
 
 
 def trust(folder: Path) -> ssl.SSLContext:
     """It accepts the coordinator's certificate and no other, whatever the host is called."""
-    _certificate(folder, COORDINATOR)  # which names a file that is missing or damaged
+    public_key(folder, COORDINATOR)  # which names a file that is missing or damaged
     return _links.tls_context(folder / f"{COORDINATOR}.crt")
-
-
-def _certificate(folder: Path, name: str) -> x509.Certificate:
-    try:
-        return x509.load_pem_x509_certificate((folder / f"{name}.crt").read_bytes())
-    except (OSError, ValueError) as error:
-        raise BioveilError(
-            f"{folder / name}.crt is missing or damaged. Ask {name} for it again."
-        ) from error

@@ -27,17 +27,18 @@ class Ledger:
 
     def charge(self, done: int, upload: bytes = b"") -> None:
         """Record the upload of the round after `done` others, before it is sent."""
-        rounds = files.read_json(self._file, LEDGER_FORMAT)["rounds"] if self._file.exists() else {}
+        run: dict[str, Any] = {"format": LEDGER_FORMAT, "privacy": self._settings.privacy}
+        run |= {"noise": self._noise and list(self._noise), "images": sorted(self._images)}
+        entry = files.read_json(self._file, LEDGER_FORMAT) if self._file.exists() else dict(run)
+        rounds = entry.pop("rounds", {})
         digest = hashlib.sha256(upload).hexdigest() if upload else ""
-        if rounds.get(str(done)) not in (None, "", digest):
+        # Two updates with the same noise would cancel it, and an entry holds one kind of round.
+        if entry != run or rounds.get(str(done)) not in (None, "", digest):
             raise BioveilError(
-                f"This site has sent another update for round {done + 1}, with the same noise, "
-                "which the two would cancel. Restore its latest folder, or join under a new name "
-                "with another --out."
+                f"This folder has sent another update for round {done + 1}, or has had other "
+                "images or options. Restore it and them, or take a new name and another --out."
             )
-        rounds[str(done)] = digest
-        run = {"format": LEDGER_FORMAT, "privacy": self._settings.privacy, "noise": self._noise}
-        files.write_json(self._file, {**run, "rounds": rounds, "images": sorted(self._images)})
+        files.write_json(self._file, run | {"rounds": rounds | {str(done): digest}})
 
     def spent(self) -> privacy.Spent:
         """All rounds of this run, and those that other runs have sent."""

@@ -7,10 +7,9 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
-from flwr.app import Message as Envelope
 from flwr.app import RecordDict
 
 from bioveil import files
@@ -18,10 +17,10 @@ from bioveil.errors import BioveilError, require_at_least
 from bioveil.federated import Algorithm, Local, Message, Upload, privacy
 from bioveil.federated.client import Settings
 from bioveil.federated.secure_sum import Masker, fewest_in_the_mean
-from bioveil.federated.transports import Transport
+from bioveil.federated.server import Coordinator, Transport
 from bioveil.nn.palm.predictor import in_head
 from bioveil.results.records import read_metrics
-from bioveil.runs import training
+from bioveil.runs import identity, training
 from bioveil.runs.build import Built, build
 from bioveil.runs.options import Options
 from bioveil.runs.spec import resolve
@@ -31,7 +30,6 @@ from bioveil.sites.supernode import SuperNode
 
 SITE_FORMAT = 2
 UNDEFENDED = "undefended"  # the consent to send updates without a defence
-_RESTARTED = {"declined": "it has started again"}
 _TOO_FEW = (
     f"secure aggregation hides nothing among fewer than {privacy.FEWEST_SUMMED} sites. It needs "
     f"more sites in each round, differential privacy, or --consent {UNDEFENDED}"
@@ -61,6 +59,8 @@ def join(options: Options, member: Membership) -> Path:
     trust = credentials.trust(member.keys) if member.keys else None
     # W&B would get the site's losses and rates, so it has to be asked for.
     spec = resolve(Options() | {"trainer.logger": False} | options | {"data.site": member.name})
+    if spec.checkpoint:  # the ledger could not tell what its weights have spent
+        raise BioveilError("A site goes on from its own --out alone. Leave --ckpt_path out.")
     terms = wire.terms(spec)
     built = build(spec)
     uplink = Uplink(built, terms, member)
@@ -70,13 +70,6 @@ def join(options: Options, member: Membership) -> Path:
         training.carry_out(built)
         uplink.report()
     return spec.folder
-
-
-class _Request(NamedTuple):
-    envelope: Envelope
-    letter: wire.Letter
-    kind: str
-    done: int
 
 
 class Uplink(Transport):
@@ -111,9 +104,10 @@ class Uplink(Transport):
         self.record = files.read_json(self._file, SITE_FORMAT) if self._file.exists() else new
         self.secret = bytes.fromhex(self.record["secret"])
         self._ledger = Ledger(self.secret, self._settings, self._data)
-        self._held: _Request | None = None
+        self._request: dict[str, Any] = {"done": -1}  # the header of the latest one
+        self._news = Message()  # and its model
         if self.record["format"] < SITE_FORMAT:
-            self._upgrade()
+            self._upgrade(built)
 
     def note(self, **facts: object) -> None:
         if self.record | facts != self.record:
@@ -132,62 +126,42 @@ class Uplink(Transport):
         # Round 1 has no checkpoint before it, and may have to be repeated.
         if self._first.exists():
             return dict(torch.load(self._first, weights_only=True))
-        shares_head = any(map(in_head, (name for state in untrained.values() for name in state)))
-        request = self._receive()
-        while request.kind != "round":
-            if request.kind == "start":
-                self._reply(request, {"palms": self._palms() if shares_head else None}, untrained)
-            else:
-                self._reply(request, _RESTARTED)
-            request = self._receive()
-        first = request.letter.message
-        if request.letter.header["palms"] not in (None, self._palms()):
+        self._listen(0, untrained=untrained)
+        if self._request["palms"] not in (None, self._palms()):
             self._decline(
-                request,
                 "the federation shares its head, and this site's palms have other names than the "
-                "first site's. Sites with different palms need --model.private_heads true",
+                "first site's. Sites with different palms need --model.private_heads true"
             )
-        if not wire.shapes(untrained).items() <= wire.shapes(first).items():
-            self._decline(request, "this site's network has other tensors than the federation's")
-        self.note(sections=list(untrained), late=request.done == self._settings.rounds)
+        if not wire.shapes(untrained).items() <= wire.shapes(self._news).items():
+            self._decline("this site's network has other tensors than the federation's")
+        self.note(sections=list(untrained), late=self._request["done"] == self._settings.rounds)
         with files.replacing(self._first) as temporary:
-            torch.save(first, temporary)
-        self._held = request
-        return first
+            torch.save(self._news, temporary)
+        return self._news
 
     def choose(self, done: int, drawn: list[int]) -> list[int]:
-        request = self._await(done)
+        if self._request["done"] < done:
+            self._listen(done)
+        request = self._request
         # A round that the coordinator has counted, and no checkpoint has, is trained again.
-        header = request.letter.header
-        trains = header["chosen"] if request.done == done else header["counted"] == [done]
+        trains = request["chosen"] if request["done"] == done else request["counted"] == [done]
         return [0] if trains else []
 
-    def exchange(
-        self,
-        algorithm: Algorithm,
-        settings: Settings,
-        done: int,
-        server: Message,
-        uploads: Sequence[Upload],
-        clients: int,
-    ) -> Message:
-        request, masker = self._await(done), None
-        while request.done == done or request.kind != "round":
-            if request.kind == "mask":
-                self._answer_mask(request, masker if request.done == done else None)
-            elif not (request.letter.header["chosen"] and uploads):
-                self._reply(request, {})
-            else:
-                upload = self._cleared(request, uploads[0]._replace(client=self.place(0)))
-                if settings.secure_aggregation:
-                    masker = Masker(algorithm, server, upload, done)
+    def exchange(self, rounds: Coordinator, uploads: Sequence[Upload]) -> Message:
+        done, masker = len(rounds.history), None
+        while self._request["done"] == done:
+            if self._request["chosen"] and uploads:
+                upload = self._cleared(uploads[0]._replace(client=self.place(0)), done)
+                if self._settings.secure_aggregation:
+                    masker = Masker(self._algorithm, rounds.server, upload, done)
                 header = {"size": upload.size, "spent": self._ledger.spent()}
-                self._reply(request, header, None if masker else upload.message)
-            request = self._receive(done)
-        if request.done > done + 1 and not self.is_late():
+                self._reply(header, None if masker else upload.message)
+            else:
+                self._reply({})
+            self._listen(done, masker=masker)
+        if self._request["done"] > done + 1 and not self.is_late():
             print(f"Round {done + 1} ended without this site, which goes on.", file=sys.stderr)
-        self._held = request
-        return request.letter.message
+        return self._news
 
     def is_late(self) -> bool:
         return bool(self.record["late"])
@@ -206,14 +180,19 @@ class Uplink(Transport):
             if name.count("/") == 1 or name.endswith("open-set/same-device eer")
         }
         header = {"rates": sent, "flags": entry.get("flags", []) if sent else []}
-        while not self._reply(self._await(self._settings.rounds), header):
-            self._held = None
+        while self._request["done"] < self._settings.rounds or not self._reply(header):
+            self._listen(self._settings.rounds)
         self.note(reported=True)
         for file in self._first, self._sent:
             file.unlink(missing_ok=True)
 
-    def _upgrade(self) -> None:
+    def _upgrade(self, built: Built) -> None:
         """Release 0.2.0 kept no ledger, and took secure aggregation between two for a defence."""
+        # Under other options, the ledger would record a noise that those rounds never had.
+        stored = built.run.read_config() if built.run.exists() else built.spec.config
+        for view in identity.recipe, identity.length:
+            for change in identity.changes(stored, built.spec.config, view).values():
+                raise built.run.refusal(f"holds a run with {change}")
         rounds = self._settings.rounds
         if self._sent.exists():
             rounds = torch.load(self._sent, weights_only=True)["done"] + 1
@@ -223,11 +202,10 @@ class Uplink(Transport):
             self.note(fewest=0)
         self.note(format=SITE_FORMAT)
 
-    def _cleared(self, request: _Request, upload: Upload) -> Upload:
+    def _cleared(self, upload: Upload, done: int) -> Upload:
         """The upload as it may leave, once it is in the ledger."""
         for section in upload.message.keys() - self.record["sections"] - set(self._member.consent):
-            self._decline(request, f"it would send more than a model without --consent {section}")
-        done = request.done
+            self._decline(f"it would send more than a model without --consent {section}")
         if not any(upload.message.values()):
             return upload
         if not self._settings.privacy:
@@ -242,76 +220,70 @@ class Uplink(Transport):
         self._ledger.charge(done, wire.to_bytes(sent["message"]))
         return upload._replace(size=sent["size"], message=sent["message"])
 
-    def _await(self, done: int) -> _Request:
-        """The request of the round after `done` others, or of a later one."""
-        while self._held is None or self._held.done < done:
-            request = self._receive(done)
-            if request.kind == "round":
-                self._held = request
+    def _listen(
+        self, done: int, untrained: Message | None = None, masker: Masker | None = None
+    ) -> None:
+        """Answer other requests until that of the round after `done` others, or of a later one."""
+        while True:
+            if "id" not in self.record:
+                address = self._member.coordinator
+                print(f"Waiting for the coordinator at {address}.", file=sys.stderr)
+            self._request, self._news, records = wire.unpack(self.node.receive())
+            self._check(self._request, done)
+            kind = self._request["kind"]
+            if kind == "round":
+                return
+            if kind == "start" and untrained is not None:
+                shares_head = any(in_head(name) for state in untrained.values() for name in state)
+                self._reply({"palms": self._palms() if shares_head else None}, untrained)
+            elif kind == "mask" and masker and self._request["done"] == done:
+                self._answer_mask(records, masker)
             else:
-                self._reply(request, _RESTARTED)
-        return self._held
+                self._reply({"declined": "it has started again"})
 
-    def _receive(self, done: int = 0) -> _Request:
-        if "id" not in self.record:
-            print(f"Waiting for the coordinator at {self._member.coordinator}.", file=sys.stderr)
-        envelope, content = self.node.receive()
-        letter = wire.unpack(content)
-        header = letter.header
-        request = _Request(envelope, letter, header.get("kind", ""), header.get("done", 0))
-        changed = wire.differences(self._terms, header["terms"], "at the coordinator")
+    def _check(self, request: dict[str, Any], done: int) -> None:
+        changed = wire.differences(self._terms, request["terms"], "at the coordinator")
         if changed:
-            self._decline(request, f"its version or options differ: {wire.printable(changed)}")
-        if self.record.get("id", header["id"]) != header["id"] or request.done < done:
+            self._decline(f"its version or options differ: {wire.printable(changed)}")
+        if self.record.get("id", request["id"]) != request["id"] or request["done"] < done:
             self._decline(
-                request,
                 "its folder is of another federation, or is ahead of the coordinator's. It needs "
-                "another --out",
+                "another --out"
             )
-        if self._needs_masks and header["drawn"] < privacy.FEWEST_SUMMED:
-            self._decline(request, _TOO_FEW)
-        if "id" not in self.record and header["counted"] and request.done < self._settings.rounds:
+        if self._needs_masks and request["drawn"] < privacy.FEWEST_SUMMED:
+            self._decline(_TOO_FEW)
+        running = request["done"] < self._settings.rounds
+        if "id" not in self.record and request["counted"] and running:
             self._decline(
-                request,
                 "it took part from another folder, which holds its state. It needs that --out, or "
-                "else a new name",
+                "else a new name"
             )
-        self.note(id=header["id"], place=header["place"])
-        return request
+        self.note(id=request["id"], place=request["place"])
 
-    def _answer_mask(self, request: _Request, masker: Masker | None) -> None:
-        if masker is None:
-            self._reply(request, _RESTARTED)
-            return
+    def _answer_mask(self, records: RecordDict, masker: Masker) -> None:
+        fewest = fewest_in_the_mean(records)
+        if fewest is not None:
+            if self._needs_masks and fewest < privacy.FEWEST_SUMMED:
+                self._decline(_TOO_FEW)
+            self.note(fewest=min(fewest, self.record.get("fewest", fewest)))
         try:
-            fewest = fewest_in_the_mean(request.letter.records)
-            if fewest is not None:
-                if self._needs_masks and fewest < privacy.FEWEST_SUMMED:
-                    self._decline(request, _TOO_FEW)
-                self.note(fewest=min(fewest, self.record.get("fewest", fewest)))
-            answer = masker.answer(request.letter.records)
+            answer = masker.answer(records)
         except (ValueError, LookupError) as error:  # Flower's, as for a stage out of turn
-            self._reply(request, {"declined": str(error)})
+            self._reply({"declined": str(error)})
         else:
-            self._reply(request, {}, records=answer)
+            self._reply({}, records=answer)
 
     def _reply(
-        self,
-        request: _Request,
-        header: dict[str, Any],
-        message: Message | None = None,
-        records: RecordDict | None = None,
+        self, header: Any, message: Message | None = None, records: RecordDict | None = None
     ) -> bool:
-        payload, limit = wire.payload(message, records), request.letter.header["limit"]
+        payload, limit = wire.payload(message, records), self._request["limit"]
         megabytes = sum(len(array.data) for array in payload.values()) / 1e6
         if megabytes > limit:
-            self._decline(
-                request, f"its update has {megabytes:.3g} MB, and --max-update is {limit}"
-            )
-        return self.node.reply(request.envelope, wire.pack(header, payload))
+            self._decline(f"its update has {megabytes:.3g} MB, and --max-update is {limit}")
+        return self.node.reply(wire.pack(header, payload))
 
-    def _decline(self, request: _Request, reason: str) -> NoReturn:
-        self._reply(request, {"declined": reason})
+    def _decline(self, reason: str) -> NoReturn:
+        self._reply({"declined": reason})
         raise BioveilError(f"The site {self._member.name} cannot take part, because {reason}.")
 
     def _palms(self) -> str:

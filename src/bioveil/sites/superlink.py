@@ -5,6 +5,7 @@ could register a key and start a run.
 """
 
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -30,11 +31,16 @@ from starlette.responses import Response
 from bioveil._links import parse_address
 from bioveil.errors import BioveilError
 from bioveil.federated import extras
+from bioveil.sites import wire
 from bioveil.sites.supernode import MOST_SKEW, identified
 
 T = TypeVar("T")
 _POLL = 0.02  # seconds
 _LONGEST_REQUEST = 2**24  # bytes: a chunk of an array, with room to spare
+
+
+def say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
 
 
 @dataclass
@@ -54,7 +60,6 @@ class SuperLink:
     Args:
         certificate: The coordinator's file, for TLS.
         limit: The bytes of one answer.
-        say: Gets a sentence on each site that is refused.
     """
 
     def __init__(
@@ -63,9 +68,8 @@ class SuperLink:
         keys: Mapping[str, ec.EllipticCurvePublicKey],
         certificate: Path | None,
         limit: int,
-        say: Callable[[str], object],
     ) -> None:
-        self._limit, self._say, self._app = limit, say, create_app()
+        self._limit, self._app = limit, create_app()
         extras.patch(node_auth, "SYSTEM_TIME_TOLERANCE", MOST_SKEW)  # Flower's is 5 seconds
         extras.patch(self._app.state, "enable_supernode_auth", True)
         self._state = state = self._app.state.linkstate_factory.state()
@@ -90,16 +94,9 @@ class SuperLink:
             raise BioveilError(f"Cannot listen on {address}: {error.strerror}.") from error
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.port: int = self._socket.getsockname()[1]
+        protocol: Any = {"interface": "asgi3", "lifespan": "off", "loop": "asyncio", "ws": "none"}
         quiet: Any = {"log_config": None, "log_level": "critical", "timeout_graceful_shutdown": 2}
-        config = uvicorn.Config(
-            self._fleet_only,
-            interface="asgi3",
-            lifespan="off",
-            loop="asyncio",
-            ws="none",
-            ssl_certfile=certificate,
-            **quiet,
-        )
+        config = uvicorn.Config(self._fleet_only, ssl_certfile=certificate, **protocol, **quiet)
         self._server = uvicorn.Server(config)
         self._thread = threading.Thread(target=self._server.run, args=[[self._socket]], daemon=True)
 
@@ -120,7 +117,7 @@ class SuperLink:
     def ask(
         self,
         requests: Mapping[str, RecordDict],
-        read: Callable[[str, RecordDict], T],
+        read: Callable[[str, wire.Letter], T],
         awaited: set[str],
         least: int,
         seconds: float,
@@ -146,9 +143,9 @@ class SuperLink:
                     try:
                         content = None if request.heard else self._answer(request)
                         if content is not None and name in awaited:
-                            answers[name] = read(name, content)
+                            answers[name] = read(name, wire.unpack(content))
                     except BioveilError as error:
-                        self._say(f"The site {name} is refused: {str(error).rstrip('.')}.")
+                        say(f"The site {name} is refused: {str(error).rstrip('.')}.")
                 heard = {name for name, request in asked.items() if request.heard}
                 if len(answers) >= least and awaited | (requests.keys() & online) <= heard:
                     break
@@ -195,7 +192,7 @@ class SuperLink:
     def _close(self, name: str, asked: _Asked, fate: str) -> None:
         """Forget a request, and report a reply that came only in part."""
         if not asked.heard and (asked.reply or asked.arrived):
-            self._say(f"The upload of {name} {fate} ({asked.arrived / 1e6:.1f} MB came).")
+            say(f"The upload of {name} {fate} ({asked.arrived / 1e6:.1f} MB came).")
         self._state.delete_messages({asked.message, asked.reply})
         for message in asked.message, asked.reply:
             with suppress(KeyError, RecursionError):  # of a malformed one

@@ -9,14 +9,14 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import httpx
 from cryptography.hazmat.primitives.asymmetric import ec
 from flwr.app import Message as Envelope
 from flwr.app import RecordDict
 from flwr.app.message import remove_content_from_message
-from flwr.common.constant import HEARTBEAT_DEFAULT_INTERVAL
+from flwr.common.constant import HEARTBEAT_DEFAULT_INTERVAL as BEAT
 from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.proto import fleet_pb2 as fleet
 from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
@@ -87,7 +87,7 @@ class SuperNode:
             self._deactivate()
         self._client.close()
 
-    def receive(self) -> tuple[Envelope, RecordDict]:
+    def receive(self) -> RecordDict:
         """Wait for the next request."""
         began = heard = time.monotonic()
         while True:
@@ -95,7 +95,7 @@ class SuperNode:
                 if not self._active:
                     self._activate()
                 request = self._pull()
-                if request:
+                if request is not None:
                     return request
                 heard = time.monotonic()
             except httpx.HTTPError as error:
@@ -103,11 +103,11 @@ class SuperNode:
                 self._explain(error, time.monotonic() - heard)
             time.sleep(min(2, 0.02 + (time.monotonic() - began) / 20))
 
-    def reply(self, request: Envelope, content: RecordDict) -> bool:
-        """False if it is lost on the way. The site then connects anew, and is asked again."""
+    def reply(self, content: RecordDict) -> bool:
+        """Answer the latest request. If that fails, the site connects anew and is asked again."""
         try:
             with objects.no_object_id_recompute():
-                if self._push(identified(Envelope(content, reply_to=request))):
+                if self._push(identified(Envelope(content, reply_to=self._request))):
                     self._failed_pushes = 0
                     return True
             reason = "the coordinator had stopped waiting for it"
@@ -127,9 +127,7 @@ class SuperNode:
     def _activate(self) -> None:
         with suppress(httpx.HTTPStatusError):
             self._deactivate()
-        asked = fleet.ActivateNodeRequest(
-            public_key=self._public, heartbeat_interval=HEARTBEAT_DEFAULT_INTERVAL
-        )
+        asked = fleet.ActivateNodeRequest(public_key=self._public, heartbeat_interval=BEAT)
         try:
             self._node = Node(node_id=self._client.ActivateNode(asked).node_id)
         except httpx.HTTPStatusError as error:
@@ -156,27 +154,25 @@ class SuperNode:
 
     def _beat(self) -> bool:
         if self._active:
-            asked = SendNodeHeartbeatRequest(
-                node=self._node, heartbeat_interval=HEARTBEAT_DEFAULT_INTERVAL
-            )
+            asked = SendNodeHeartbeatRequest(node=self._node, heartbeat_interval=BEAT)
             with suppress(httpx.HTTPError):  # `receive` deals with it
                 self._client.SendNodeHeartbeat(asked)
         return True
 
-    def _pull(self) -> tuple[Envelope, RecordDict] | None:
+    def _pull(self) -> RecordDict | None:
         pulled = self._client.PullMessages(fleet.PullMessagesRequest(node=self._node))
         if not pulled.messages_list:
             return None
         request, contents = message_from_proto(pulled.messages_list[0]), {}
+        route: Any = {"node": self._node, "run_id": request.metadata.run_id}
         for part in objects.iterate_object_tree(pulled.message_object_trees[0]):
-            asked = PullObjectRequest(
-                node=self._node, run_id=request.metadata.run_id, object_id=part.object_id
-            )
+            asked = PullObjectRequest(object_id=part.object_id, **route)
             contents[part.object_id] = self._client.PullObject(asked).object_content
         if not all(contents.values()):  # its round has ended meanwhile
             return None
         whole: Any = inflate_object_from_contents(request.metadata.message_id, contents)
-        return request, whole.content
+        self._request = request
+        return cast(RecordDict, whole.content)
 
     def _push(self, envelope: Envelope) -> bool:
         """Whether the coordinator has stored the message, and every chunk of it."""
@@ -201,13 +197,10 @@ class SuperNode:
         return bool(session.objects_to_push)
 
     def _explain(self, error: httpx.HTTPError, silent: float) -> None:
-        cause: BaseException | None = error
-        while cause and not isinstance(cause, ssl.SSLCertVerificationError):
-            cause = cause.__cause__ or cause.__context__
-        if cause:
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
             raise BioveilError(
                 f"{self._address} does not hold the key of this site's coordinator.crt, or that "
-                f"is not valid by this site's clock ({cause})."
+                f"is not valid by this site's clock ({error})."
             ) from error
         if silent > self._timeout:
             raise BioveilError(

@@ -32,9 +32,8 @@ class Letter(NamedTuple):
 
 
 def pack(header: Mapping[str, Any], payload: ArrayRecord | None = None) -> RecordDict:
-    content = RecordDict({"header": ConfigRecord({"json": json.dumps(header)})})
-    content["payload"] = payload or ArrayRecord()
-    return content
+    text = ConfigRecord({"json": json.dumps(header)})
+    return RecordDict({"header": text, "payload": payload or ArrayRecord()})
 
 
 def payload(message: Message | None = None, records: RecordDict | None = None) -> ArrayRecord:
@@ -65,9 +64,12 @@ def unpack(content: RecordDict) -> Letter:
         if "records" in arrays:
             proto = recorddict_pb2.RecordDict.FromString(arrays["records"].data)
             records = recorddict_from_proto(proto)
-        return Letter(dict(json.loads(text)), message, records)
+        header = dict(json.loads(text))
     except Exception as error:  # the other side chose the bytes
         raise BioveilError(f"its message is malformed ({type(error).__name__})") from error
+    if "declined" in header:
+        raise BioveilError(f"it declined, because {printable(header['declined'])}")
+    return Letter(header, message, records)
 
 
 def to_bytes(message: Message) -> bytes:
@@ -109,20 +111,13 @@ def differences(here: Mapping[str, Any], other: Mapping[str, Any], whose: str) -
     )
 
 
-def images(letter: Letter) -> int:
-    count = letter.header.get("size")
-    if type(count) is not int or not 0 < count <= _MOST_IMAGES:
-        raise BioveilError("its number of images is malformed")
-    return count
-
-
-def spent(letter: Letter) -> Spent:
-    match letter.header.get("spent"):
-        case [None, int(runs)]:
-            return Spent(None, runs)
-        case [float(epsilon) | int(epsilon), int(runs)] if 0 < epsilon < math.inf:
-            return Spent(epsilon, runs)
-    raise BioveilError("its ε is malformed")
+def claims(letter: Letter) -> tuple[int, Spent]:
+    """What a site says of its update: its number of images, and the privacy that they spent."""
+    match letter.header:
+        case {"size": int(size), "spent": [None | float() | int() as epsilon, int(runs)]}:
+            if 0 < size <= _MOST_IMAGES and (epsilon is None or 0 < epsilon < math.inf):
+                return size, Spent(epsilon, runs)
+    raise BioveilError("its number of images or its ε is malformed")
 
 
 def check_finite(message: Message) -> None:

@@ -3,8 +3,8 @@
 N adaptation images, C palms.
 """
 
-import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -23,80 +23,6 @@ _SETTLED_PASSES, _SETTLED_DEVIATION = 10, 0.1
 Mix = Callable[[Tensor, Tensor, Tensor], Tensor]
 # λ's gradient is unbounded at 0 and 1, where one image could throw λ to the other end.
 _LARGEST_STEP = 0.05
-
-
-def top_parameters(network: nn.Module, layers: Sequence[str]) -> dict[str, nn.Parameter]:
-    """The parameters under a module of one of those names, in whichever branch."""
-    named = dict(network.named_parameters())
-    inside = {layer: [name for name in named if f".{layer}." in f".{name}"] for layer in layers}
-    unknown = [layer for layer, names in inside.items() if not names]
-    if unknown or not layers:
-        raise BioveilError(
-            "--model.algorithm.layers must name modules of the network, such as layer4 and "
-            f"classifier; got {unknown if layers else 'none'}."
-        )
-    return {name: named[name] for names in inside.values() for name in names}
-
-
-def blend_in(
-    client: Client,
-    model: State,
-    loss: Callable[[Batch], Tensor],
-    layers: Sequence[str],
-    eta: float,
-    share: float,
-    max_passes: int,
-) -> None:
-    """GLAA (§3.4): give the client θk + (θ − θk) ⊙ W in the top layers and θ below.
-
-    It learns W ← clip(W − η·∇L ⊙ (θ − θk), 0, 1) on a random `share` of the training images.
-    """
-    top = {n: p for n, p in top_parameters(client.network, layers).items() if n in model}
-    if not top:
-        raise BioveilError(
-            "--model.algorithm.layers names only the private head, which has nothing to blend. "
-            "Add a shared module, such as layer4."
-        )
-    local = {name: value.detach().clone() for name, value in top.items()}
-    overwrite(client.network, model)
-    if not client.trained:
-        return
-    received = {name: value.detach().clone() for name, value in top.items()}
-    first = "w" not in client.memory
-    weights = client.memory.setdefault("w", {n: torch.ones_like(v) for n, v in local.items()})
-
-    def blend() -> None:
-        for name, value in top.items():  # lerp is exact at W = 1
-            torch.lerp(local[name], received[name], weights[name], out=value.data)
-
-    size = len(client.images("train"))
-    subset = torch.randperm(size)[: max(1, round(share * size))]
-    passes: list[float] = []
-    blend()
-    with only_trainable(client.network.eval(), top):
-        for _ in range(max_passes if first else 1):
-            losses = []
-            for batch in client.batches(subset=subset):
-                with client.autocast():
-                    value = loss(batch)
-                gradients = torch.autograd.grad(value, list(top.values()))
-                for name, gradient in zip(top, gradients, strict=True):
-                    gap = received[name] - local[name]
-                    weights[name].addcmul_(gradient, gap, value=-eta).clamp_(0, 1)
-                blend()
-                losses.append(value.detach())
-            passes.append(torch.stack(losses).mean().item())
-            if _settled(passes):
-                break
-    total = torch.stack([w.sum(dtype=torch.float64) for w in weights.values()]).sum()
-    client.readings["w"] = total.item() / sum(w.numel() for w in weights.values())
-
-
-def _settled(losses: list[float]) -> bool:
-    recent = losses[-_SETTLED_PASSES:]
-    if not torch.tensor(recent).isfinite().all():
-        return True  # the federation reports the divergence
-    return len(recent) == _SETTLED_PASSES and statistics.pstdev(recent) < _SETTLED_DEVIATION
 
 
 def adapt_balance(
@@ -147,8 +73,57 @@ class FedALA(FedAvg):
             raise BioveilError(f"--model.algorithm.share is above 0 and up to 1, got {self.share}.")
 
     def receive(self, client: Client, server: Message) -> None:
-        options = self.layers, self.eta, self.share, self.max_passes
-        blend_in(client, server["model"], partial(self.loss, client), *options)
+        """GLAA (§3.4): give the client θk + (θ − θk) ⊙ W in the top layers and θ below.
+
+        It learns W ← clip(W − η·∇L ⊙ (θ − θk), 0, 1) on a random share of the training images.
+        """
+        top = self._blended(client.network, server["model"])
+        local = {name: value.detach().clone() for name, value in top.items()}
+        overwrite(client.network, server["model"])
+        if not client.trained:
+            return
+        received = {name: value.detach().clone() for name, value in top.items()}
+        first = "w" not in client.memory
+        weights = client.memory.setdefault("w", {n: torch.ones_like(v) for n, v in local.items()})
+
+        def blend() -> None:
+            for name, value in top.items():  # lerp is exact at W = 1
+                torch.lerp(local[name], received[name], weights[name], out=value.data)
+
+        size = len(client.images("train"))
+        subset = torch.randperm(size)[: max(1, round(self.share * size))]
+        recent: deque[float] = deque(maxlen=_SETTLED_PASSES)
+        blend()
+        with only_trainable(client.network.eval(), top):
+            for _ in range(self.max_passes if first else 1):
+                losses = []
+                for batch in client.batches(subset=subset):
+                    with client.autocast():
+                        value = self.loss(client, batch)
+                    gradients = torch.autograd.grad(value, list(top.values()))
+                    for name, gradient in zip(top, gradients, strict=True):
+                        gap = received[name] - local[name]
+                        weights[name].addcmul_(gradient, gap, value=-self.eta).clamp_(0, 1)
+                    blend()
+                    losses.append(value.detach())
+                recent.append(torch.stack(losses).mean().item())
+                deviation = torch.tensor(recent, dtype=torch.float64).std(correction=0)
+                if len(recent) == _SETTLED_PASSES and deviation < _SETTLED_DEVIATION:
+                    break
+        total = torch.stack([w.sum(dtype=torch.float64) for w in weights.values()]).sum()
+        client.readings["w"] = total.item() / sum(w.numel() for w in weights.values())
+
+    def _blended(self, network: nn.Module, model: State) -> dict[str, nn.Parameter]:
+        """The shared parameters under a module that `layers` names, in whichever branch."""
+        named = dict(network.named_parameters())
+        inside = [[name for name in named if f".{layer}." in f".{name}"] for layer in self.layers]
+        top = {name: named[name] for names in inside for name in names if name in model}
+        if not (top and all(inside)):
+            raise BioveilError(
+                "--model.algorithm.layers must name modules of the network, such as layer4 and "
+                f"classifier; got {list(self.layers)}. A private head has nothing to blend."
+            )
+        return top
 
 
 @dataclass

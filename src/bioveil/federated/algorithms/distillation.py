@@ -18,7 +18,7 @@ from bioveil.errors import BioveilError
 from bioveil.federated.algorithm import Algorithm, Networks, Upload, average
 from bioveil.federated.algorithms.adaptpfl import adapt_balance
 from bioveil.federated.algorithms.fedavg import FedAvg
-from bioveil.federated.client import Batch, Client, Message, State, overwrite, predict
+from bioveil.federated.client import Batch, Client, Message, State, overwrite
 from bioveil.nn.optim import SGDWithAdam
 from bioveil.nn.palm.decoupled import join_features
 from bioveil.nn.palm.predictor import Prediction, supervised
@@ -150,7 +150,7 @@ class FedML(Algorithm):
             return entropy + self.instance * instance + self.relation * relation
 
         client.descend(loss)
-        features = predict(client.network, public, client.device).features
+        features = public.predicted(client.network, client.device).features
         return {"public": {"embeddings": F.normalize(features)}}
 
     def aggregate(self, server: Message, uploads: Sequence[Upload], clients: int) -> Message:
