@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
 import torch
@@ -271,7 +271,7 @@ class Coordinator:
         def images(part: Part) -> Images:
             pooled = self.algorithm.pooled and index < self.members
             joined = part == "public" or (pooled and part in ("train", "adaptation"))
-            return self._data.images(part, None if joined else index)
+            return cast(Images, self._data.images(part, None if joined else index))
 
         return images
 
