@@ -20,8 +20,7 @@ from bioveil.metrics import EvaluationSet
 from bioveil.metrics.protocols import flagged, gallery_and_queries
 from bioveil.metrics.search import Searches, cosine_search, identification_rates, unit_length
 from bioveil.metrics.verification import check_targets
-from bioveil.protection import PolyProtect, TemplateProtection
-from bioveil.protection.base import ProtectedGallery
+from bioveil.protection import PolyProtect, ProtectedGallery, TemplateProtection
 from bioveil.reports import plots
 from bioveil.results.records import Outputs
 
