@@ -217,11 +217,12 @@ def test_real_files_a_missing_benchmark_and_changed_images(planned, capsys):
     assert planned(*command)[0][-1] == f"--out={run.absolute()}"  # to be scored again
     pairs.write_text(kept)
 
-    for folder in "lfw", "people":
+    # Other images of a benchmark are scored again, and other training images need a new run.
+    for folder, ending in ("lfw", ""), ("people", "-2"):
         shutil.copytree("data", folder)
         for image in Path(folder, folder).rglob("*_0001.*"):
             write_image(image, 7)
-        assert planned(*command, f"--data={folder}")[0][-1] == f"--out={run.absolute()}-2"
+        assert planned(*command, f"--data={folder}")[0][-1] == f"--out={run.absolute()}{ending}"
 
 
 def test_every_missing_training_set_is_named_before_anything_trains(refused):

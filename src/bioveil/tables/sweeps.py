@@ -200,7 +200,7 @@ class Trial(NamedTuple):
     refusal: str | None = None
 
     def value(self, metric: str) -> float | None:
-        if not self.source or not self.source.job.is_finished():
+        if not self.source or not self.source.is_finished():
             return None
         frame = self.source.frame()
         if metric not in rates.named(frame):

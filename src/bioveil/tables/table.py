@@ -39,10 +39,16 @@ class Source:
     job: Job
     aliases: Mapping[str, str] = field(default_factory=dict)
     trials: str = ""
+    _finished: bool = field(default=False, init=False)
+
+    def is_finished(self) -> bool:
+        """It stays so. A sweep asks about every trial after each one."""
+        self._finished = self._finished or self.job.is_finished()
+        return self._finished
 
     def frame(self) -> pd.DataFrame:
         """Its rates. There are none until the job has finished."""
-        return self._rates if self.job.is_finished() else rates.joined([])
+        return self._rates if self.is_finished() else rates.joined([])
 
     @cached_property
     def _rates(self) -> pd.DataFrame:
@@ -58,7 +64,7 @@ class Source:
 
     def entries(self) -> dict[str, dict[str, Any]]:
         """What metrics.json has of the job's sets, once it has finished."""
-        scored = self.job.run.sets() if self.job.is_finished() else {}
+        scored = self.job.run.sets() if self.is_finished() else {}
         return {name: scored[name] for name in self.job.sets if name in scored}
 
 
@@ -263,7 +269,7 @@ def _mean_curves(points: dict[str, list[Any]]) -> dict[str, Any]:
 
 def listings(sources: Iterable[Source]) -> dict[str, str]:
     """Each finished run's options, versions and hardware."""
-    jobs = [source.job for source in sources if source.job.is_finished()]
+    jobs = [source.job for source in sources if source.is_finished()]
     return {
         f"{job.name}: {job.run.path.name}": documents.listed(
             {"options": job.run.read_config(), "record": job.run.read_record()}
