@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from fakes import SMALL_FACES, write_people
+from fakes import SMALL_FACES, write_image, write_lfw, write_people
+from foreign_models import write_onnx
 from formats import python2_bin
 from ijb import write_ijb
 
@@ -128,6 +129,21 @@ def test_an_audit_from_before_the_rate_linked_is_repeated(board, runs, planned):
     again = planned(*command(board.parent))
     shutil.copytree(kept, path, dirs_exist_ok=True)
     assert [each[:2] for each in again] == [["audit", str(runs["arcface"])]]
+
+
+@pytest.mark.slow
+def test_an_audit_is_repeated_once_its_run_was_tested_on_other_images(commands, planned):
+    write_people(Path("data/cfp"), ["Ivy", "Moss", "Reed", "Rush"])
+    write_lfw(Path("data/lfw"))
+    table = ["reproduce", "leaderboard", "--rows=blur", "--data=data", "--data.exclude=null"]
+    table += "--data.validation_identities=2", "--data.image_size=12", "--data.batch_size=4"
+    table += "--trainer.max_epochs=1", "--steps=1", "--fmr=0.1", f"--judge={write_onnx('j.onnx')}"
+    assert main(table) == 0
+    assert not planned(*table)
+    write_image(min(Path("data/lfw").rglob("*.jpg")), [1, 2, 3])
+    (run,) = Path("runs").glob("blur-*")
+    assert main(["test", "-c", str(run)]) == 0
+    assert [job[0] for job in planned(*table)] == ["audit"]
 
 
 @pytest.mark.slow

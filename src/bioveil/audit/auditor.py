@@ -83,6 +83,8 @@ def run(path: Path, data: str | None, options: AuditOptions) -> Path:
             outputs = Outputs(audit.path)
             estimates = {f"{part.source}/{name}": rate for name, rate in part.work(outputs).items()}
             facts = {"flags": part.flags, "images": len(part.victims.files), **shared, **part.facts}
+            # So that a table repeats the audit once the run has been scored on other images.
+            facts["content"] = source.sets().get(part.source, {}).get("content")
             write_set(part.name, facts, estimates, outputs)
         audit.note(finished=True)
         rates.write_table(audit.path, rates.read(audit.path, spec.name))

@@ -73,6 +73,9 @@ def audit(
         return None
     if judge:
         options = replace(options, judge=str(judge.training.run.path))
+    scored = spec.inputs.sets.get(options.set or "", {})
+    if "content" in scored:
+        entry = entry | {"content": scored["content"]}
     flags = options.arguments() | ({"data": data} if data else {})
     size = spec.config["data"]["init_args"].get("image_size", 112)
     job = Job(
@@ -125,7 +128,7 @@ def costs(table: Table, may_time: bool = True) -> tuple[list[pd.DataFrame], list
         notes.append(
             f"The {SEALED} client embeds the face and its mirror image, and searches {people:,} "
             f"people. It also receives {sealed['received']:,} bytes for each face, and exchanges "
-            f"{sealed['setup']:,} once a session. Its time leaves out the waits for the server."
+            f"{sealed['setup']:,} on its first visit. Its time leaves out the waits for the server."
         )
     return frames, notes
 
