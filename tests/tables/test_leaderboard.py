@@ -140,7 +140,7 @@ def test_an_audit_is_repeated_once_its_run_was_tested_on_other_images(commands, 
     table += "--trainer.max_epochs=1", "--steps=1", "--fmr=0.1", f"--judge={write_onnx('j.onnx')}"
     assert main(table) == 0
     assert not planned(*table)
-    write_image(min(Path("data/lfw").rglob("*.jpg")), [1, 2, 3])
+    write_image(min(Path("data/lfw").rglob("*.png")), [1, 2, 3])
     (run,) = Path("runs").glob("blur-*")
     assert main(["test", "-c", str(run)]) == 0
     assert [job[0] for job in planned(*table)] == ["audit"]
