@@ -52,13 +52,15 @@ class PalmAugmentation(nn.Module):
         erase: The probability of hiding a rectangle.
     """
 
+    _mirrors = False
+
     def __init__(
         self, shift: float = 0.0, degrees: float = 0.0, jitter: float = 0.0, erase: float = 0.0
     ) -> None:
         super().__init__()
         if not (0 <= shift < 1 and 0 <= degrees <= 180 and 0 <= jitter <= 1 and 0 <= erase <= 1):
             raise BioveilError("shift, jitter and erase go from 0 to 1, and degrees from 0 to 180.")
-        self.steps = nn.Sequential()
+        self.steps = nn.Sequential(K.RandomHorizontalFlip()) if self._mirrors else nn.Sequential()
         if shift or degrees:
             scale = (1 - shift, 1 + shift)
             self.steps.append(
@@ -78,8 +80,4 @@ class PalmAugmentation(nn.Module):
 class FaceAugmentation(PalmAugmentation):
     """A random mirror, then `PalmAugmentation`'s steps."""
 
-    def __init__(
-        self, shift: float = 0.0, degrees: float = 0.0, jitter: float = 0.0, erase: float = 0.0
-    ) -> None:
-        super().__init__(shift, degrees, jitter, erase)
-        self.steps.insert(0, K.RandomHorizontalFlip())
+    _mirrors = True

@@ -39,23 +39,12 @@ def stamp(checkpoint: dict[str, Any], kind: str, module: LightningModule) -> Non
     checkpoint["bioveil_class"] = class_path(type(module))
 
 
-def store_protection_by_its_parts(model: Any) -> None:
+def as_stored(model: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
     """Give a face model's `protection` the keys, in the order, that every checkpoint has for it.
 
     HFCF's is stored as `encoder` and, after the backbone, `noise`. Any other is stored as
     `upload_protection`. A gallery's fingerprint covers both the keys and their order.
     """
-    model.register_state_dict_post_hook(_as_stored)
-    model.register_load_state_dict_pre_hook(_as_held)
-
-
-def _stored_prefixes(model: Any) -> dict[str, str]:
-    if model.hparams["protection"]:
-        return {"protection.": "upload_protection."}
-    return {"protection.encoder.": "encoder.", "protection.noise.": "noise."}
-
-
-def _as_stored(model: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
     names = [name.removeprefix(prefix) for name in state if name.startswith(prefix)]
     noise = [name for name in names if name.startswith("protection.noise.")]
     if noise and not model.hparams["protection"]:
@@ -66,10 +55,16 @@ def _as_stored(model: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
         state[prefix + _replaced(name, _stored_prefixes(model))] = state.pop(prefix + name)
 
 
-def _as_held(model: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def as_held(model: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
     prefixes = {prefix + stored: prefix + held for held, stored in _stored_prefixes(model).items()}
     for name in list(state):
         state[_replaced(name, prefixes)] = state.pop(name)
+
+
+def _stored_prefixes(model: Any) -> dict[str, str]:
+    if model.hparams["protection"]:
+        return {"protection.": "upload_protection."}
+    return {"protection.encoder.": "encoder.", "protection.noise.": "noise."}
 
 
 def _replaced(name: str, prefixes: dict[str, str]) -> str:

@@ -8,7 +8,7 @@ from lightning import LightningModule
 from torch import Tensor
 
 from bioveil.errors import BioveilError, require_at_least
-from bioveil.files import read_checkpoint
+from bioveil.files import checkpoint_of, read_checkpoint
 from bioveil.lightning_modules import checkpoints
 from bioveil.nn.optim import step_schedule
 from bioveil.nn.palm.decoupled import HED, balanced_edge_loss
@@ -78,14 +78,13 @@ class EdgeDetector(LightningModule):
 
 def pretrained_hed(source: str | Path, backbone: str) -> HED:
     """The HED of an `EdgeDetector`'s checkpoint, or of its run's best."""
-    path = Path(source).expanduser()
-    best, last = path / "checkpoints/best.ckpt", path / "checkpoints/last.ckpt"
-    file = next((file for file in (path, best, last) if file.is_file()), None)
-    if file is None:
+    try:
+        file = checkpoint_of(source)
+    except BioveilError as error:
         raise BioveilError(
             f"--model.edges {source} is no run or checkpoint. Pretrain HED with `bioveil fit -c "
             "edges/desk --out RUN` or edges/paper, and name that run."
-        )
+        ) from error
     checkpoint = read_checkpoint(file, "--model.edges")
     checkpoints.check_kind(checkpoint, "edges", file)
     trained = checkpoint["hyper_parameters"]["backbone"]

@@ -125,7 +125,8 @@ class FaceRecognizer(checkpoints.OwnClass):
         self.head = _build_head(head, embedding_size, scale, margin)
         self._protection_learns = True
         self.register_buffer("noise_seed", torch.randint(1 << 62, ()))
-        checkpoints.store_protection_by_its_parts(self)
+        self.register_state_dict_post_hook(checkpoints.as_stored)
+        self.register_load_state_dict_pre_hook(checkpoints.as_held)
 
     @classmethod
     def check_options(cls, options: Any) -> None:

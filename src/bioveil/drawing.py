@@ -18,10 +18,8 @@ def draw_face(person: int, shot: int) -> Image.Image:
         return tuple(mixed.clip(0, 255).astype(int).tolist())
 
     skin, hair = colour((95, 60, 40), (250, 215, 190), 12), colour((15, 10, 10), (220, 170, 90), 35)
-    iris, lips = (
-        colour((60, 35, 20), (70, 150, 200), 40),
-        colour((110, 40, 45), (220, 110, 120), 15),
-    )
+    iris = colour((60, 35, 20), (70, 150, 200), 40)
+    lips = colour((110, 40, 45), (220, 110, 120), 15)
     shade = tuple(int(0.72 * level) for level in skin)
     width, height = trait(0.52, 0.74), trait(0.7, 0.9)
     turn, smile, openness = chance(-0.09, 0.09), chance(-0.04, 0.09), chance(0.55, 1)
@@ -62,9 +60,8 @@ def draw_face(person: int, shot: int) -> Image.Image:
 
     offset = round(chance(-3, 3)), round(chance(-3, 3))
     corner = image.getpixel((0, SIDE - 1))
-    image = image.rotate(
-        chance(-9, 9), Image.Resampling.BILINEAR, translate=offset, fillcolor=corner
-    )
+    tilt = chance(-9, 9)
+    image = image.rotate(tilt, Image.Resampling.BILINEAR, translate=offset, fillcolor=corner)
     sidelight = 1 + chance(-0.25, 0.25) * np.linspace(-1, 1, SIDE)[:, None]
     light = chance(0.75, 1.15) * chance(0.93, 1.07, 3) * sidelight
     lit = np.asarray(image) * light + chance(-4, 4, (SIDE, SIDE, 3))

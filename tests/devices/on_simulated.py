@@ -19,9 +19,9 @@ from bioveil.attacks import UploadLeak
 from bioveil.audit import uploads
 from bioveil.audit.linkage import Attacker
 from bioveil.cli import main
-from bioveil.foreign import model_file
 from bioveil.foreign.network import ForeignNetwork
 from bioveil.nn import LaplaceNoise
+from bioveil.recognizers import load_recognizer
 from bioveil.runs.options import config_names
 from bioveil.transforms import ROWS, Encoder
 from bioveil.uploads import BlockShuffle
@@ -149,16 +149,33 @@ def test_a_training_step_reads_back_only_when_it_logs(options):
 @pytest.mark.parametrize("opset", [11, 17, 20])
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_an_export_embeds_as_onnx_runtime_does_and_trains(architecture, opset):
-    path, images = export_onnx("a.onnx", architecture, opset), 255 * torch.rand(3, 3, 16, 16)
+    """On the CPU too, since the export takes longer than all else."""
+    path, images = export_onnx("a.onnx", architecture, opset), 255 * torch.rand(5, 3, 16, 16)
     session = onnxruntime.InferenceSession(path)
     expected = torch.tensor(session.run(None, {"image": images.numpy() / 127.5 - 1})[0])
-    for trainable in False, True:
-        network = ForeignNetwork(model_file.read(path), trainable).to(DEVICE)
-        embeddings = network(images.to(DEVICE))
+    recognizer, before = load_recognizer(path), torch.get_num_threads()
+    for threads in 1, 2:
+        torch.set_num_threads(threads)
+        embeddings = recognizer(images)
+        torch.set_num_threads(before)
+        torch.testing.assert_close(embeddings, expected, atol=1e-4, rtol=0)
+    student = ForeignNetwork(recognizer.network.blueprint, trainable=True)
+    assert not getattr(student.body, "batch", 0)  # whole batches, and not image by image
+    for network in recognizer, copy.deepcopy(student):
+        embeddings = network.to(DEVICE)(images.to(DEVICE))
         assert embeddings.device == DEVICE
         torch.testing.assert_close(embeddings.cpu(), expected, atol=1e-4, rtol=0)
     embeddings.sum().backward()
     assert any(weight.grad is not None and weight.grad.any() for weight in network.parameters())
+
+    optimizer = torch.optim.Adam(student.parameters(), 3e-3)
+    for _ in range(60):  # to give each image its neighbour's embedding
+        cosines = torch.cosine_similarity(student(images.requires_grad_()), expected.roll(1, 0))
+        optimizer.zero_grad()
+        (1 - cosines.mean()).backward()
+        optimizer.step()
+    assert cosines.min() > 0.95
+    assert images.grad.any()
 
 
 def test_a_foreign_model_is_adapted_and_evaluated():

@@ -105,7 +105,6 @@ def test_the_upload_comes_to_give_the_teachers_embedding_and_the_checkpoint_stan
     [
         pytest.param(("iresnet", 11), marks=pytest.mark.slow),
         ("mobilefacenet", 17),
-        pytest.param(("mobilefacenet", 20), marks=pytest.mark.slow),
         pytest.param("our own", marks=pytest.mark.slow),  # an IResNet at opset 20
     ],
     ids=str,

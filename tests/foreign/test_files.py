@@ -11,7 +11,7 @@ from torchvision.models import resnet18
 
 from bioveil.errors import BioveilError
 from bioveil.foreign import model_file
-from bioveil.foreign.network import FastPReLU, ForeignNetwork
+from bioveil.foreign.network import ForeignNetwork
 from bioveil.recognizers import load_recognizer
 
 IMAGES = torch.randint(256, (5, 3, 16, 16), generator=torch.Generator().manual_seed(0)).float()
@@ -112,13 +112,3 @@ def test_weights_that_fit_in_part_and_files_of_other_models_are_refused():
 def test_a_classifier_from_the_hub_is_downloaded_and_refused():
     with pytest.raises(BioveilError, match="nor the whole IResNet"):
         load_recognizer("hf://timm/resnet18.a1_in1k/model.safetensors")
-
-
-@pytest.mark.parametrize(("shape", "slopes"), [((2, 4, 3, 5), 4), ((2, 4, 3, 5), 1), ((3, 4), 4)])
-def test_the_fast_prelu_has_the_gradient_of_torchs(shape, slopes):
-    inputs = torch.randn(shape, requires_grad=True), torch.randn(slopes, requires_grad=True)
-    with FastPReLU():
-        fast = torch.nn.functional.prelu(inputs[0], weight=inputs[1])
-    plain, grad = torch.prelu(*inputs), torch.randn(shape)
-    assert type(fast.grad_fn) is not type(plain.grad_fn)
-    torch.testing.assert_close(*(torch.autograd.grad(out, inputs, grad) for out in (fast, plain)))

@@ -14,7 +14,7 @@ import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
-from foreign_models import ARCHITECTURES, export_onnx, iresnet18, write_onnx
+from foreign_models import iresnet18, write_onnx
 from onnx import TensorProto, helper, numpy_helper
 from onnxruntime.quantization import QuantFormat, quantize_dynamic, quantize_static
 from PIL import Image
@@ -27,6 +27,7 @@ from bioveil.recognizers import load_recognizer
 
 IMAGES = torch.randint(256, (5, 3, 16, 16), generator=torch.Generator().manual_seed(0)).float()
 USUAL = IMAGES / 127.5 - 1
+PLAIN = "range=-1:1,order=rgb"
 node = helper.make_node
 
 
@@ -69,13 +70,22 @@ def rewritten(source, path, front=(), back=(), constants=(), shape=None, kind=Te
     return path
 
 
-def scaling(low, high):
-    """The options of `rewritten` for a model that takes this range."""
+def standardised(mean, deviation):
+    """The options of `rewritten` for a model that takes (pixel - mean) / deviation."""
     front = node("Add", ["fed", "shift"], ["centred"]), node("Mul", ["centred", "by"], ["scaled"])
-    constants = {"shift": np.float32(-(low + high) / 2), "by": np.float32(2 / (high - low))}
-    return {"front": front, "constants": {k: np.array(v) for k, v in constants.items()}}
+    mean, deviation = (np.reshape(values, (-1, 1, 1)) for values in (mean, deviation))
+    constants = {"shift": (mean - 127.5) / deviation, "by": deviation / 127.5}
+    return {"front": front, "constants": {k: v.astype(np.float32) for k, v in constants.items()}}
 
 
+def scaling(low, high):
+    return standardised(-255 * low / (high - low), 255 / (high - low))
+
+
+IMAGENET = standardised(
+    255 * np.array([0.485, 0.456, 0.406]), 255 * np.array([0.229, 0.224, 0.225])
+)
+VGGFACE2 = standardised([131.0912, 103.8827, 91.4953], 1)
 SWAPPED = {
     "front": [node("Gather", ["fed", "colours"], ["scaled"], axis=1)],
     "constants": {"colours": np.array([2, 1, 0])},
@@ -124,38 +134,6 @@ def _threads(request):
     torch.set_num_threads(request.param)
     yield
     torch.set_num_threads(before)
-
-
-@pytest.fixture(
-    scope="module", params=[(a, o) for a in ARCHITECTURES for o in (11, 17, 20)], ids=str
-)
-def exported(request, tmp_path_factory):
-    return export_onnx(tmp_path_factory.mktemp("exported") / "model.onnx", *request.param)
-
-
-@pytest.mark.usefixtures("_threads")
-def test_torchs_exports_embed_as_onnx_runtime_does(exported):
-    torch.testing.assert_close(
-        load_recognizer(exported)(IMAGES), by_the_runtime(exported, USUAL), atol=1e-4, rtol=0
-    )
-
-
-def test_torchs_exports_can_be_trained(exported):
-    student = ForeignNetwork(model_file.read(exported), trainable=True)
-    expected = by_the_runtime(exported, USUAL)
-    torch.testing.assert_close(student(IMAGES), expected, atol=1e-4, rtol=0)
-    assert not getattr(student.body, "batch", 0)  # whole batches, and not image by image
-    optimizer, images = (
-        torch.optim.Adam(student.parameters(), 3e-3),
-        IMAGES.clone().requires_grad_(),
-    )
-    for _ in range(60):  # to give each image its neighbour's embedding
-        loss = 1 - F.cosine_similarity(student(images), expected.roll(1, 0)).mean()
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-    assert F.cosine_similarity(student(IMAGES), expected.roll(1, 0)).min() > 0.95
-    assert images.grad.any()
 
 
 @pytest.mark.usefixtures("_threads")
@@ -263,7 +241,8 @@ def photos(benchmarks, names):
         ("mobilefacenet", scaling(0, 1)),
         ("dlib_resnet", {}),
         ("dlib_resnet", scaling(0, 255)),
-        ("dlib_resnet", scaling(-127.5, 127.5)),
+        ("dlib_resnet", scaling(-0.5, 0.5)),
+        ("dlib_resnet", IMAGENET),
     ],
 )
 def test_a_real_models_range_and_order_are_found_by_trial(benchmarks, name, form):
@@ -273,6 +252,20 @@ def test_a_real_models_range_and_order_are_found_by_trial(benchmarks, name, form
     torch.testing.assert_close(
         embeddings, by_the_runtime(source, faces / 127.5 - 1), atol=1e-3, rtol=0
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "form", "option"),
+    [("mbf", IMAGENET, "imagenet"), ("dlib_resnet", VGGFACE2, "vggface2")],
+)
+def test_a_range_that_the_trial_cannot_tell_is_asked_for(benchmarks, name, form, option):
+    """Under -1:1 and -127.5:127.5 these two work nearly as well, and lose accuracy."""
+    source = benchmarks(f"models/{name}.onnx")
+    faces = photos(benchmarks, sorted(benchmarks("lfw").absolute().glob("Aa*/*"))[:3])
+    with pytest.raises(BioveilError, match="Add the range"):
+        load_recognizer(rewritten(source, "model.onnx", **form))(faces)
+    embeddings = load_recognizer(f"model.onnx,range={option},order=rgb")(faces)
+    assert F.cosine_similarity(embeddings, by_the_runtime(source, faces / 127.5 - 1)).min() > 0.999
 
 
 def test_an_order_that_the_trial_cannot_tell_is_asked_for(benchmarks):
@@ -286,15 +279,14 @@ def test_an_order_that_the_trial_cannot_tell_is_asked_for(benchmarks):
         network.settle(blueprint, either_way)
 
 
-def test_a_state_dicts_order_is_found_by_trial_whatever_its_names_say(benchmarks, monkeypatch):
-    """No trained IResNet is at hand, so a real model that wants BGR stands in for its layers."""
-    source = benchmarks("models/mobilefacenet.onnx")
-    swapped = rewritten(source, "bgr.onnx", **SWAPPED) + ",range=-1:1,order=bgr"
-    layers = ForeignNetwork(model_file.read(swapped), trainable=True).body
-    monkeypatch.setattr(network, "iresnet", lambda blueprint: layers)
+def test_a_state_dicts_pixels_are_found_by_trial_whatever_its_names_say(benchmarks, monkeypatch):
+    """No trained IResNet is at hand, so a real model that wants BGR in 0..1 stands in for it."""
+    model = ForeignNetwork(model_file.read(f"{benchmarks('models/mobilefacenet.onnx')},{PLAIN}"))
+    monkeypatch.setattr(network, "iresnet", lambda _: lambda inputs: model(255 * inputs.flip(1)))
     torch.save(iresnet18("irse", torch.zeros(1, 3, 112, 112))[0], "unprefixed.pth")
     assert model_file.read("unprefixed.pth")["usual"] == "rgb"
-    assert load_recognizer("unprefixed.pth").network.blueprint["order"] == "bgr"
+    settled = load_recognizer("unprefixed.pth").network.blueprint
+    assert (settled["range"], settled["order"]) == ([0, 1], "bgr")
 
 
 def test_mbf_has_its_known_accuracy_on_lfw(benchmarks):

@@ -11,7 +11,7 @@ from lightning import Callback, Trainer
 from bioveil.callbacks import Evaluation, Verification
 from bioveil.cli import main
 from bioveil.datamodules import SyntheticFaceDataModule
-from bioveil.datamodules.face.synthetic import DrawnFaces
+from bioveil.datamodules.face.drawing import DrawnFaces
 from bioveil.datamodules.formats.image_set import FaceDataset
 from bioveil.errors import BioveilError
 from bioveil.lightning_modules import FaceRecognizer

@@ -145,9 +145,8 @@ def _upload_shape(model: FaceRecognizer) -> torch.Size:
     size, calls = model.hparams["image_size"], []
     with model.backbone.register_forward_hook(lambda _, given, out: calls.append((given, out))):
         embeddings = model(model.encoder(torch.randint(256, (2, 3, size, size)).byte()))
-    if [(len(given), out.shape) for given, out in calls] != [(1, embeddings.shape)] or not (
-        F.normalize(calls[0][1]).allclose(F.normalize(embeddings), atol=1e-5)
-    ):
+    once = [(len(given), out.shape) for given, out in calls] == [(1, embeddings.shape)]
+    if not (once and F.normalize(calls[0][1]).allclose(F.normalize(embeddings), atol=1e-5)):
         raise BioveilError(
             f"{type(model).__name__} cannot be split: its forward must end by passing the upload "
             "to `backbone`, once. Move the server's other steps into the backbone."

@@ -22,10 +22,15 @@ from bioveil.errors import BioveilError
 Blueprint = dict[str, Any]
 HUB = "hf://"
 STATED = "bioveil.pixels"  # the key of an ONNX file's metadata that holds options, as `export` sets
+# Ranges by name: the mean and the deviation of red, green and blue, for pixels in 0..255.
+STANDARDISED = {
+    "imagenet": [[123.675, 116.28, 103.53], [58.395, 57.12, 57.375]],
+    "vggface2": [[131.0912, 103.8827, 91.4953], [1.0, 1.0, 1.0]],
+}
 _NUMBER = r"-?\d+(?:\.\d*)?"
 _FORMS = {
     "order": "rgb|bgr",
-    "range": f"{_NUMBER}:{_NUMBER}",
+    "range": "|".join([f"{_NUMBER}:{_NUMBER}", *STANDARDISED]),
     "size": r"[1-9]\d{0,2}",
     "output": r"[1-9]\d?",
 }
@@ -62,7 +67,7 @@ def split(model: str) -> tuple[str, dict[str, str]]:
         if name not in _FORMS or not re.fullmatch(_FORMS[name], value):
             raise BioveilError(
                 f"{name}={value} is no option of a model file. They are order=rgb or bgr, "
-                "range=LOW:HIGH as in 0:255, size=PIXELS and output=NUMBER."
+                "range=LOW:HIGH, imagenet or vggface2, size=PIXELS and output=NUMBER."
             )
         options.setdefault(name, value)
     return model, options
@@ -88,7 +93,9 @@ def read(model: str) -> Blueprint:
     blueprint["order"] = options.get("order")
     if "output" in options:
         blueprint["output"] = int(options["output"])
-    if "range" in options:
+    if options.get("range") in STANDARDISED:
+        blueprint["range"] = options["range"]
+    elif "range" in options:
         low, high = map(float, options["range"].split(":"))
         if low >= high:
             raise BioveilError(f"range=LOW:HIGH must rise, as 0:255 does. Got {options['range']}.")
@@ -233,7 +240,7 @@ def _read_weights(path: Path) -> Blueprint:
     # without that prefix, so the names only say what is usual, and a trial decides.
     orders = {"": "rgb", "model.": "bgr"} if first.endswith(_IRSE) else {"": "rgb"}
     usual = orders.get(prefix.removeprefix("module."))
-    return {"weights": weights, "usual": usual, "range": [-1.0, 1.0], "size": size}
+    return {"weights": weights, "usual": usual, "range": None, "size": size}
 
 
 def iresnet(blueprint: Blueprint) -> nn.Module:

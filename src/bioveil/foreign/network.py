@@ -9,7 +9,7 @@ B batch, D embedding length.
 import math
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import cached_property
 from itertools import product
 from typing import Any
@@ -19,23 +19,29 @@ import platformdirs
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from bioveil import files
 from bioveil.drawing import draw_face
 from bioveil.errors import BioveilError
 from bioveil.foreign import onnx_graphs
-from bioveil.foreign.model_file import Blueprint, iresnet
+from bioveil.foreign.model_file import STANDARDISED, Blueprint, iresnet
 from bioveil.tensors import exact, fingerprint
 
+# These stand for all ranges that subtract some mean, which the trial cannot tell apart. It asks.
+_ROUGH = [[-127.5, 127.5], [-32.0, 32.0], [-8.0, 8.0]]
 # The usual one comes first, and wins a tie.
-_RANGES = [-1.0, 1.0], [0.0, 1.0], [0.0, 255.0], [-127.5, 127.5]
+_RANGES: list[Any] = [[-1.0, 1.0], [0.0, 1.0], [0.0, 255.0], "imagenet", [-0.5, 0.5], *_ROUGH]
 _ORDERS = "rgb", "bgr"
 _TRIAL_FORMAT = 1
 _PEOPLE_FOR_RANGE, _PEOPLE_FOR_ORDER = 8, 24
 _STEADY = 0.5  # the most that light may move an embedding, as a share of the way to other people
+_CLEARLY = 1.3  # times as far, for one range to be worse than another
 _CONFIRMS, _OVERTURNS = 2.0, 3.0  # standard errors, for and against the usual order
 _SKIN = 1.1, 0.98, 0.92  # red, green and blue, relative to grey
+_ASK_RANGE = (
+    "Add the range that it was trained on to its name, as in ,range=-1:1 or ,range=imagenet. "
+    "insightface's and AdaFace's models take -1:1."
+)
 
 Embed = Callable[..., Tensor]
 
@@ -81,11 +87,7 @@ class ForeignNetwork(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         inputs = _as_inputs(images, self.blueprint)
-        if self.body is None:
-            return self._run_frozen(inputs)
-        with FastPReLU() if inputs.requires_grad else nullcontext():
-            embeddings: Tensor = self.body(inputs.contiguous(memory_format=torch.channels_last))
-        return embeddings.flatten(1)
+        return self._run_frozen(inputs) if self.body is None else self.body(inputs).flatten(1)
 
     def train(self, mode: bool = True) -> "ForeignNetwork":
         """BatchNorm keeps the statistics of the far larger set that it was trained on."""
@@ -106,7 +108,7 @@ class ForeignNetwork(nn.Module):
     def _run_frozen(self, inputs: Tensor) -> Tensor:
         if isinstance(self._frozen, nn.Module):
             self._frozen.to(inputs.device)
-        return self._frozen(inputs.contiguous(memory_format=torch.channels_last))  # type: ignore[no-any-return]
+        return self._frozen(inputs)  # type: ignore[no-any-return]
 
 
 def _fingerprint(blueprint: Blueprint, *more: str) -> str:
@@ -120,20 +122,35 @@ def _as_inputs(images: Tensor, blueprint: Blueprint) -> Tensor:
     """RGB (B, 3, H, W) in 0..255 -> the model's own size, range and order."""
     if images.shape[-1] != blueprint["size"]:
         images = F.interpolate(images, blueprint["size"], mode="bilinear", antialias=True)
-    low, high = blueprint["range"]
-    inputs: Tensor = images * ((high - low) / 255) + low
-    return inputs.flip(1) if blueprint["order"] == "bgr" else inputs
+    if isinstance(blueprint["range"], str):
+        mean, deviation = images.new_tensor(STANDARDISED[blueprint["range"]])[..., None, None]
+        inputs: Tensor = (images - mean) / deviation
+    else:
+        low, high = blueprint["range"]
+        inputs = images * ((high - low) / 255) + low
+    inputs = inputs.flip(1) if blueprint["order"] == "bgr" else inputs
+    return inputs.contiguous(memory_format=torch.channels_last)
+
+
+def _as_option(pixels: Any) -> str:
+    return f",range={pixels}" if isinstance(pixels, str) else f",range={pixels[0]:g}:{pixels[1]:g}"
+
+
+def _width(pixels: Any) -> float:
+    return float(
+        255 / STANDARDISED[pixels][1][0] if isinstance(pixels, str) else pixels[1] - pixels[0]
+    )
 
 
 def _candidates(blueprint: Blueprint) -> tuple[list[Any], list[str]]:
     """The ranges and the orders that the file and its options leave open."""
-    ranges = [blueprint["range"]] if blueprint["range"] else list(_RANGES)
+    ranges = [blueprint["range"]] if blueprint["range"] else _RANGES
     return ranges, [blueprint["order"]] if blueprint["order"] else list(_ORDERS)
 
 
 def settle(blueprint: Blueprint, network: Callable[[Tensor], Tensor]) -> Blueprint:
     """The blueprint with its `range` and `order`. The answer is cached by the model's content."""
-    key = _fingerprint(blueprint, "usual")
+    key = f"{_fingerprint(blueprint, 'usual')}-{_TRIAL_FORMAT}"
     cache = platformdirs.user_cache_path("bioveil") / "models" / f"{key}.json"
     try:
         answer = files.read_json(cache, _TRIAL_FORMAT)
@@ -143,7 +160,7 @@ def settle(blueprint: Blueprint, network: Callable[[Tensor], Tensor]) -> Bluepri
             files.write_json(cache, answer)
     pixels, order = answer["range"], answer["order"]
     if (pixels, order) != (blueprint["range"] or _RANGES[0], blueprint["order"] or _ORDERS[0]):
-        taken = f"range={pixels[0]:g}:{pixels[1]:g},order={order}"
+        taken = f"{_as_option(pixels)[1:]},order={order}"
         print(f"Tried on drawn faces, {blueprint['name']} takes {taken}.", file=sys.stderr)
     return blueprint | {"range": pixels, "order": order}
 
@@ -156,6 +173,8 @@ def _try(blueprint: Blueprint, network: Callable[[Tensor], Tensor]) -> dict[str,
 
     name, order = blueprint["name"], blueprint["order"] or blueprint.get("usual", _ORDERS[0])
     pixels, recognises = _find_range(embed, _candidates(blueprint)[0], order or _ORDERS[0], name)
+    if "weights" in blueprint and not recognises:  # the projects of these layouts all use one range
+        pixels = blueprint["range"] or _RANGES[0]
     if not blueprint["order"] and recognises:
         order = _find_order(embed, pixels, order)
     if not order:
@@ -170,28 +189,33 @@ def _find_range(embed: Embed, ranges: list[Any], order: str, name: str) -> tuple
     """The range that works, and whether the model behaves under it as a face recogniser does.
 
     Under a range that is far too narrow or too wide, all faces get nearly one embedding. Under one
-    that is a little off, darker or paler light moves a face as far as another person would.
+    that is shifted or a little too wide, darker or paler light moves a face far. One that is a
+    little too narrow only looks like dull light, so the widest steady range is the likeliest.
     """
     faces = _faces(_PEOPLE_FOR_RANGE, 0)
     plain = [embed(faces, pixels, order) for pixels in ranges]
     spreads = [_spread(embeddings) for embeddings in plain]
-    shifts = []
-    for pixels, embeddings, spread in zip(ranges, plain, spreads, strict=True):
-        if spread <= max(0.5 * max(spreads), 1e-3):
-            shifts.append(math.inf)
-            continue
-        relit = torch.stack([embed(light, pixels, order) for light in (faces / 2, faces / 2 + 127)])
-        shifts.append(float(_distances(relit, embeddings).mean()) / spread)
-    for pixels, shift in zip(ranges, shifts, strict=True):
-        if shift < min(_STEADY, 1.5 * min(shifts) + 0.05):
-            return pixels, True
-    # An untrained network is steady under no range, but still needs one that it can see.
-    for pixels, spread in zip(ranges, spreads, strict=True):
-        if len(ranges) == 1 or spread > max(0.002 * max(spreads), 1e-9):
-            return pixels, False
+    shifts = [math.inf] * len(ranges)
+    for n, pixels in enumerate(ranges):
+        if spreads[n] > max(0.5 * max(spreads), 1e-3):
+            relit = torch.stack([embed(x, pixels, order) for x in (faces / 2, faces / 2 + 127)])
+            shifts[n] = float(_distances(relit, plain[n]).mean()) / spreads[n]
+    limit = min(_STEADY, 1.5 * min(shifts) + 0.05, _CLEARLY * shifts[0])
+    steady = [n for n, shift in enumerate(shifts) if shift <= limit]
+    if not steady:  # an untrained network, which still needs a range that it can see
+        visible = [n for n, spread in enumerate(spreads) if spread > max(max(spreads) / 500, 1e-9)]
+        if not visible and len(ranges) > 1:
+            raise BioveilError(f"{name} gives all faces one embedding. {_ASK_RANGE}")
+        return ranges[min(visible, default=0)], False
+    widest = max(steady, key=lambda n: _width(ranges[n]))
+    alike = [n for n in steady if _distances(plain[n], plain[widest]).mean() < 0.02 * spreads[n]]
+    best = alike[0]
+    beats_the_rest = all(shifts[n] > _CLEARLY * shifts[best] for n in steady if n not in alike)
+    if best == 0 or (beats_the_rest and ranges[best] not in _ROUGH):
+        return ranges[best], True
     raise BioveilError(
-        f"{name} gives all faces one embedding, under each usual pixel range. Add the range that "
-        "it was trained on to its name, as in ,range=0:255."
+        f"A trial on drawn faces does not tell the pixel range of {name}, which is at or near "
+        f"{_as_option(ranges[best])[1:]}. {_ASK_RANGE}"
     )
 
 
@@ -207,10 +231,10 @@ def _find_order(embed: Embed, pixels: list[float], usual: str | None) -> str | N
         return usual or _ORDERS[0]  # it sees no colour, so either will do
     grey = first.mean(1, keepdim=True).expand_as(first)
     tinted = (grey * torch.tensor(_SKIN)[:, None, None]).clamp(0, 255)
-    colourless, merits = embed(grey, pixels, _ORDERS[0]), {}
+    merits = {}
     for order in _ORDERS:
         apart = _distances(plain[order], embed(second, pixels, order)) / _spread(plain[order])
-        heeded = _distances(colourless, embed(tinted, pixels, order))
+        heeded = _distances(embed(grey, pixels, order), embed(tinted, pixels, order))
         merits[order] = heeded.log() - apart.log()
     lead = merits["rgb"] - merits["bgr"]
     clearness = float(lead.mean() / lead.std()) * math.sqrt(len(lead))
@@ -231,32 +255,3 @@ def _distances(first: Tensor, second: Tensor) -> Tensor:
 def _spread(embeddings: Tensor) -> float:
     """The mean cosine distance between different people."""
     return float(torch.pdist(embeddings).square().mean()) / 2
-
-
-class FastPReLU(TorchFunctionMode):
-    """Inside it, PReLU has a faster gradient. On a CPU torch's takes a third of a MobileFaceNet."""
-
-    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (_prelu if func is F.prelu else func)(*args, **kwargs or {})
-
-
-def _prelu(input: Tensor, weight: Tensor) -> Tensor:
-    fast = input.is_cpu and input.dtype == weight.dtype
-    return _PReLU.apply(input, weight) if fast else F.prelu(input, weight)
-
-
-class _PReLU(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, x: Tensor, slopes: Tensor) -> Tensor:
-        context.save_for_backward(x, slopes)
-        return F.prelu(x, slopes)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(context: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        x, slopes = context.saved_tensors
-        spread = slopes.view(-1, *[1] * (x.ndim - 2))
-        above = torch.ops.aten.threshold_backward(grad, x, 0)
-        below = grad - above
-        above.addcmul_(below, spread)
-        return above, below.mul_(x).sum_to_size(spread.shape).view_as(slopes)

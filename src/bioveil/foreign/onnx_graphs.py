@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -36,9 +36,10 @@ class Runtime:
 
     def __init__(self, blueprint: Blueprint) -> None:
         self.name, self.content, side = blueprint["name"], blueprint["onnx"], blueprint["size"]
-        self.probe = torch.empty(5, 3, side, side)
-        self.probe.uniform_(*blueprint["range"] or (-1, 1), generator=torch.Generator())
+        low, high = blueprint["range"] if isinstance(blueprint["range"], list) else (-1, 1)
+        self.probe = torch.empty(5, 3, side, side).uniform_(low, high, generator=torch.Generator())
         try:
+            self._session = _session(self.content.numpy().tobytes())
             declared = self._session.get_inputs()[0]
             self.input, self._type = declared.name, _TYPES.get(declared.type, np.float32)
             self.channels_last = channels_last(declared.shape)
@@ -74,10 +75,6 @@ class Runtime:
     def model(self) -> Any:
         return onnx.load_from_string(self.content.numpy().tobytes())
 
-    @cached_property
-    def _session(self) -> Any:
-        return _session(self.content.numpy().tobytes())
-
     def _embedding_among(self, outputs: list[Any], number: int | None) -> int:
         """The place of the one output that is a vector for each image, and not of class scores."""
         places = [place for place, output in enumerate(outputs) if self._is_embedding(output)]
@@ -89,7 +86,8 @@ class Runtime:
                 f"{self.batch} it gives {[np.shape(output) for output in outputs]}, which are maps "
                 "or class scores and not an embedding of each image."
             )
-        first, *others = (F.normalize(torch.tensor(outputs[n]).ravel().float(), dim=0) for n in places)
+        vectors = [torch.tensor(outputs[place]).ravel().float() for place in places]
+        first, *others = (F.normalize(vector, dim=0) for vector in vectors)
         # Some graphs give the embedding both before and after it is normalised.
         if not all(v.shape == first.shape and v.allclose(first, atol=1e-3) for v in others):
             choices = " or ".join(f",output={place + 1}" for place in places)
@@ -188,13 +186,10 @@ class _Simplified(nn.Module):
             if step:
                 self.layers.add_module(name, _Step(step))
         # onnx2torch leaves a MatMul's matrix untrained.
-        for name, constant in list(self.layers.named_buffers()):
-            if (
-                name.startswith("initializers.")
-                and constant.ndim == 2
-                and constant.is_floating_point()
-            ):
-                setattr(self.layers.initializers, name.partition(".")[2], nn.Parameter(constant))
+        constants = getattr(self.layers, "initializers", nn.Module())
+        for name, constant in list(constants.named_buffers()):
+            if constant.ndim == 2 and constant.is_floating_point():
+                setattr(constants, name, nn.Parameter(constant))
 
     def forward(self, images: Tensor) -> Tensor:
         if self._channels_last:
@@ -272,6 +267,5 @@ def _concatenate(axis: int, constant: list[bool], *parts: Tensor) -> Tensor:
     """A constant part, such as a class token, is repeated for each image."""
     batch = parts[constant.index(False)].shape[0]
     pairs = zip(parts, constant, strict=True)
-    return torch.cat(
-        [x[:1].expand(batch, *x.shape[1:]) if fixed else x for x, fixed in pairs], axis
-    )
+    repeated = [x[:1].expand(batch, *x.shape[1:]) if fixed else x for x, fixed in pairs]
+    return torch.cat(repeated, axis)

@@ -93,9 +93,8 @@ class IResNet(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         float32 = partial(torch.autocast, x.device.type, enabled=False)
         # `hfcf-dlbp-multi` passes float16's 65,504 on real faces. bfloat16 has the range.
-        with (
-            float32() if torch.get_autocast_dtype(x.device.type) == torch.float16 else nullcontext()
-        ):
+        half = torch.get_autocast_dtype(x.device.type) == torch.float16
+        with float32() if half else nullcontext():
             x = self.stem(x)
         features = self.body(x.contiguous(memory_format=torch.channels_last))
         with float32():

@@ -7,7 +7,7 @@ B batch, N elements of one image.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, Literal
 
@@ -101,28 +101,25 @@ class LaplaceNoise(nn.Module):
         if seeds is not None and seeds.shape != x.shape[:1]:
             raise BioveilError(f"Expected {len(x)} seeds, one an image, got {tuple(seeds.shape)}.")
         x, loc, scale = x.float(), self.loc.float(), self.scale()
-        noisy: Tensor
-        if seeds is None and not self.training and (_jit.runs_on(x) or torch.is_grad_enabled()):
+        secret = seeds is None and not self.training
+        if secret and (_jit.runs_on(x) or torch.is_grad_enabled()):
             # A secret draw cannot be repeated, so a gradient needs it stored.
             draws = _jit.empty(x, *x.shape)
             _draw_in_secret(draws)
-            noisy = (self.clipped(x) + loc).addcmul_(scale, draws)
-        elif _jit.runs_on(x):
+            return (self.clipped(x) + loc).addcmul_(scale, draws)
+        if _jit.runs_on(x):
             seeds = torch.randint(1 << 62, x.shape[:1]) if seeds is None else seeds
-            noisy = _SeededNoise.apply(self.clipped(x), loc, scale, _keys(seeds))
-        else:
-            noisy = _DeviceNoise.apply(x, loc, scale, self.clipped, self._draws(x, seeds))
-        return noisy
+            return _SeededNoise.apply(self.clipped(x), loc, scale, _keys(seeds))  # type: ignore[no-any-return]
+        parts = [_draw_in_secret] * _PARTS if secret else _repeatable_draws(x, seeds)
+        return _DeviceNoise.apply(x, loc, scale, self.clipped, parts)  # type: ignore[no-any-return]
 
-    def _draws(self, x: Tensor, seeds: Tensor | None) -> list[Callable[[Tensor], None]]:
-        """For each part of the batch, what fills it with Laplace(0, 1)."""
-        if seeds is not None:
-            keys = _keys(seeds.to(x.device, non_blocking=x.is_cuda)).int()
-            return [partial(_draw_by_hash, part) for part in keys.chunk(_PARTS)]
-        if not self.training:
-            return [_draw_in_secret] * _PARTS
-        drawn = torch.randint(1 << 62, (_PARTS,)).tolist()
-        return [partial(_draw_by_generator, seed) for seed in drawn]
+
+def _repeatable_draws(x: Tensor, seeds: Tensor | None) -> list[Any]:
+    """For each part of the batch, what fills it with Laplace(0, 1)."""
+    if seeds is None:
+        return [partial(_draw_by_generator, n) for n in torch.randint(1 << 62, (_PARTS,)).tolist()]
+    keys = _keys(seeds.to(x.device, non_blocking=x.is_cuda)).int()
+    return [partial(_draw_by_hash, part) for part in keys.chunk(_PARTS)]
 
 
 class _DeviceNoise(torch.autograd.Function):

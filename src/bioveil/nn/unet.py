@@ -92,9 +92,8 @@ class Stem(nn.Module):
             across, down = coarse[:, :, ::4].diff(dim=3), coarse[..., ::4].diff(dim=2)
             across, down = ((x.abs().mean((2, 3)) + 1e-4).log() for x in (across, down))
             weights = self.choose(torch.cat([4 * (across - down), across], 1))
-            weights = weights.unflatten(1, (_WIDTH, _WIDTH)) + torch.eye(
-                _WIDTH, device=mixed.device
-            )
+            identity = torch.eye(_WIDTH, device=mixed.device)
+            weights = weights.unflatten(1, (_WIDTH, _WIDTH)) + identity
             maps = (mixed.mT @ weights).unflatten(1, uploads.shape[2:]).permute(0, 3, 1, 2)
             parts = self.out(torch.cat([maps, self.hidden(maps)], 1)).contiguous()
             direct, slopes = parts[:, :3], parts[:, 3:] / 8

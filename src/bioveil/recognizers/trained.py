@@ -68,9 +68,8 @@ class TrainedFaces(Trained):
         images = batch["image"]
         pixels = images.round().byte() if images.is_floating_point() else images
         seeds = torch.tensor([pixel_seed(image) for image in pixels.cpu().contiguous().numpy()])
-        batch |= with_views(
-            {"image": pixels, "seed": seeds.to(images.device)}, self.network.encoder
-        )
+        seeded = {"image": pixels, "seed": seeds.to(images.device)}
+        batch |= with_views(seeded, self.network.encoder)
         return self.network.predict_step(batch)  # type: ignore[no-any-return]
 
 

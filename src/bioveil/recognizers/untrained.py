@@ -71,9 +71,8 @@ class Pretrained(LightningModule):
         if not is_own(recognizer) or dataset.images is None:
             return True
         again = recognizer.embed(dataset.images(chosen.tolist(), recognizer.size).to(self.device))
-        return again.shape == embeddings[chosen].shape and again.cpu().allclose(
-            embeddings[chosen], atol=1e-3
-        )
+        saved = embeddings[chosen]
+        return again.shape == saved.shape and again.cpu().allclose(saved, atol=1e-3)
 
     def predict_step(self, batch: dict[str, Tensor], *_: int, **__: int) -> Tensor:
         recognizer = self.load()

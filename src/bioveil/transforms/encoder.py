@@ -90,7 +90,7 @@ class Encoder(dct.Transform):
     def forward(self, images: Tensor) -> Tensor:
         if self.row == "dctdp":
             return self.dct(images)  # type: ignore[no-any-return]
-        images = dct.checked_rgb(images)
+        images = dct.as_float_rgb(images)
         if self.row == "arcface":
             return (images / 127.5).sub_(1)
         if self._colour is None:

@@ -6,7 +6,7 @@ eight are non-zero. Map k is the sum of 2ⁿ over the neighbours n whose code is
 B batch, P planes, H and W height and width.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Literal, get_args
 
@@ -14,12 +14,13 @@ import numba
 import numpy as np
 import torch
 import torch.nn.functional as F
+from kornia.contrib import extract_tensor_patches
 from numpy.typing import NDArray
 from torch import Tensor
 
 from bioveil import _jit
 from bioveil.errors import BioveilError
-from bioveil.transforms.dct import Transform, checked_rgb
+from bioveil.transforms.dct import Transform, as_float_rgb
 
 MAPS = 64
 # Clockwise from the top left, as offsets into an image padded by one pixel.
@@ -47,14 +48,14 @@ class LBP(Transform):
     """-> (B, 3, H, W): the pattern of each colour, from 0 to 255."""
 
     def forward(self, images: Tensor) -> Tensor:
-        return lbp(checked_rgb(images)).float()
+        return lbp(as_float_rgb(images)).float()
 
 
 class DLBP(Transform):
     """-> (B, 64, H, W): the decoded patterns of R, G, B and their three `relative_similarity`."""
 
     def forward(self, images: Tensor) -> Tensor:
-        images = checked_rgb(images)
+        images = as_float_rgb(images)
         maps = _jit.empty(images, len(images), MAPS, *images.shape[2:])
         every = torch.arange(MAPS, device=images.device).expand(len(images), MAPS)
         return put_dlbp_maps(maps, self.codes(images, relative_similarity), every)
@@ -69,10 +70,9 @@ class DLBP(Transform):
 
 def lbp(planes: Tensor) -> Tensor:
     """Bit n is [neighbour n ≥ centre]. (B, P, H, W) -> uint8 (B, P, H, W)."""
-    pattern = torch.zeros_like(planes, dtype=torch.uint8)
-    for n, bit in enumerate(_comparisons(planes)):
-        pattern.add_(bit, alpha=1 << n)
-    return pattern
+    bits = dlbp_codes(planes.flatten(0, 1)[:, None])  # of one plane, each code is one bit
+    bits.mul_(_powers(len(_NEIGHBOURS), bits.device))
+    return bits.sum(1, dtype=torch.uint8).view(planes.shape)
 
 
 def dlbp_codes(planes: Tensor) -> Tensor:
@@ -80,11 +80,15 @@ def dlbp_codes(planes: Tensor) -> Tensor:
     batch, count, height, width = planes.shape
     if 1 << count > MAPS:  # the kernels index by code, unchecked
         raise BioveilError(f"DLBP decodes R, G, B and three similarity planes, got {count - 3}.")
-    if not _jit.runs_on(planes):
-        bits = torch.stack(list(_comparisons(planes)), 2).view(torch.uint8)
-        return bits.mul_(_powers(count, bits.device).flip(0)[:, None]).sum(1, dtype=torch.uint8)
+    padded = F.pad(planes.detach(), (1, 1, 1, 1), mode="replicate")
     codes = planes.new_zeros((batch, len(_NEIGHBOURS), height, width), dtype=torch.uint8)
-    _jit.launch(_codes_kernel, _pad(planes).flatten(2).contiguous(), codes)
+    if _jit.runs_on(planes):
+        _jit.launch(_codes_kernel, padded.flatten(2).contiguous(), codes)
+        return codes
+    for index in range(count):  # one at a time, since its nine shifts are copies
+        shifts = extract_tensor_patches(padded[:, index, None], (height, width))[:, :, 0]
+        bits = shifts >= planes[:, index, None]
+        codes.mul_(2).add_(torch.stack([bits[:, 3 * top + left] for top, left in _NEIGHBOURS], 1))
     return codes
 
 
@@ -133,17 +137,6 @@ def _map_values(codes: Tensor) -> Tensor:
 @lru_cache(maxsize=32)
 def _powers(count: int, device: torch.device) -> Tensor:
     return 1 << torch.arange(count, dtype=torch.uint8, device=device)[:, None, None]
-
-
-def _pad(planes: Tensor) -> Tensor:
-    return F.pad(planes.detach(), (1, 1, 1, 1), mode="replicate")
-
-
-def _comparisons(planes: Tensor) -> Iterator[Tensor]:
-    height, width = planes.shape[-2:]
-    padded = _pad(planes)
-    for top, left in _NEIGHBOURS:
-        yield padded[..., top : top + height, left : left + width] >= planes
 
 
 @_jit.inline

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from kornia.geometry.transform import hflip
 from torch import Tensor, nn
 
 from bioveil.errors import BioveilError
@@ -162,7 +163,7 @@ def seeded(function: Callable[[Tensor, Tensor], Tensor], images: Tensor, seeds: 
 def with_views(batch: dict[str, Tensor], encoder: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
     """An evaluation batch, with its `image` encoded as `inputs` and as `mirrored`."""
     images, seeds = batch["image"], 2 * batch["seed"]
-    views = {"inputs": (images, seeds), "mirrored": (images.flip(-1), seeds + 1)}
+    views = {"inputs": (images, seeds), "mirrored": (hflip(images), seeds + 1)}
     return batch | {name: seeded(lambda x, _: encoder(x), *view) for name, view in views.items()}
 
 

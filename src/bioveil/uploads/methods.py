@@ -8,6 +8,7 @@ B batch, H and W height and width.
 
 import math
 import warnings
+from abc import abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from itertools import combinations
@@ -15,6 +16,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from kornia.contrib import combine_tensor_patches, extract_tensor_patches
 from kornia.filters import gaussian_blur2d
 from torch import Tensor, nn
 
@@ -198,46 +200,47 @@ class Blur(UploadProtection):
         return gaussian_blur2d(images / 127.5 - 1, taps, (sigma, sigma), "replicate")
 
 
-class Pixelate(UploadProtection):
-    """Each of `cells` × `cells` squares takes its mean colour."""
-
-    row = "pixelate"
+class _InSquares(UploadProtection):
+    """Cuts the image into `cells` × `cells` squares, and joins what `changed` makes of them."""
 
     def __init__(self, cells: int = 8) -> None:
         super().__init__()
         require_at_least("--model.protection.", 1, cells=cells)
         self.cells = cells
 
+    @abstractmethod
+    def changed(self, squares: Tensor) -> Tensor:
+        """(B, cells², 3, h, w), row by row -> the same shape."""
+
     def forward(self, images: Tensor, seeds: Tensor) -> Tensor:
-        squares = _squares(images, self.cells)
-        return _joined(squares.mean((3, 4), keepdim=True).expand_as(squares))
+        side = images.shape[-1]
+        step, left = divmod(side, self.cells)
+        if left:
+            raise BioveilError(
+                f"--model.protection.cells {self.cells} must divide the image size, {side}."
+            )
+        squares = extract_tensor_patches(images / 127.5 - 1, step, step)
+        return combine_tensor_patches(self.changed(squares), side, step, step)
 
 
-class BlockShuffle(UploadProtection):
+class Pixelate(_InSquares):
+    """Each of `cells` × `cells` squares takes its mean colour."""
+
+    row = "pixelate"
+
+    def changed(self, squares: Tensor) -> Tensor:
+        return squares.mean((3, 4), keepdim=True).expand_as(squares)
+
+
+class BlockShuffle(_InSquares):
     """`cells` × `cells` squares change places, in an order that is drawn once for a model."""
 
     row = "block-shuffle"
     order: Tensor
 
     def __init__(self, cells: int = 8) -> None:
-        super().__init__()
-        require_at_least("--model.protection.", 1, cells=cells)
-        self.cells = cells
+        super().__init__(cells)
         self.register_buffer("order", torch.randperm(cells**2))
 
-    def forward(self, images: Tensor, seeds: Tensor) -> Tensor:
-        return _joined(_squares(images, self.cells)[:, :, self.order])
-
-
-def _squares(images: Tensor, cells: int) -> Tensor:
-    """(B, 3, S, S) -> (B, 3, cells², S / cells, S / cells), row by row."""
-    side = images.shape[-1]
-    if side % cells:
-        raise BioveilError(f"--model.protection.cells {cells} must divide the image size, {side}.")
-    grid: Tensor = (images / 127.5 - 1).unflatten(3, (cells, -1)).unflatten(2, (cells, -1))
-    return grid.transpose(3, 4).flatten(2, 3)
-
-
-def _joined(squares: Tensor) -> Tensor:
-    grid: Tensor = squares.unflatten(2, (math.isqrt(squares.shape[2]), -1))
-    return grid.transpose(3, 4).flatten(4).flatten(2, 3)
+    def changed(self, squares: Tensor) -> Tensor:
+        return squares[:, self.order]
