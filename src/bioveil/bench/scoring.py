@@ -17,8 +17,7 @@ from bioveil.datamodules import FaceDataModule
 from bioveil.datamodules.layouts import LISTS
 from bioveil.metrics import EvaluationSet
 from bioveil.metrics.search import cosine_search, identification_rates
-from bioveil.protection import PolyProtect
-from bioveil.protection.base import ProtectedGallery
+from bioveil.protection import PolyProtect, ProtectedGallery
 from bioveil.results.embeddings import find_embeddings, write_embeddings
 
 _LIMITS = {"bare product and top-k": None, "original": 1.25, "own-key": None, "stolen-key": None}

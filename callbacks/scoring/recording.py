@@ -1,4 +1,0 @@
-# FORWARD
-from bioveil.callbacks.scoring.evaluation import restore
-
-__all__ = ["restore"]

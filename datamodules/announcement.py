@@ -1,4 +1,0 @@
-# FORWARD
-from bioveil.datamodules.dataloaders import announce
-
-__all__ = ["announce"]

@@ -1,4 +1,0 @@
-# FORWARD
-from bioveil.datamodules.layouts import LISTS, TemplateFaces
-
-__all__ = ["LISTS", "TemplateFaces"]

@@ -1,4 +1,0 @@
-# FORWARD
-from bioveil.datamodules.identities import find_overlap
-
-__all__ = ["find_overlap"]

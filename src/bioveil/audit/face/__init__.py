@@ -1,1 +1,0 @@
-"""The audit of a face run: its uploads, its templates and the sealed service."""

@@ -1,2 +1,0 @@
-# FORWARD
-from bioveil.audit.uploads import *  # noqa

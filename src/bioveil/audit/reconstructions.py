@@ -1,2 +1,0 @@
-# FORWARD
-from bioveil.audit.judge import MEAN  # noqa

@@ -1,4 +1,0 @@
-# FORWARD
-from bioveil.nn.unet import Stem
-
-__all__ = ["Stem"]

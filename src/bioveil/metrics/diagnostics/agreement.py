@@ -1,4 +1,0 @@
-# FORWARD
-from bioveil.metrics.measures import Agreement
-
-__all__ = ["Agreement"]

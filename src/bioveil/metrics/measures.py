@@ -1,4 +1,0 @@
-# FORWARD
-from bioveil.metrics.search import Agreement
-
-__all__ = ["Agreement"]

@@ -1,4 +1,0 @@
-# FORWARD
-from bioveil.nn.pretrained import FeatureDistance
-
-__all__ = ["FeatureDistance"]

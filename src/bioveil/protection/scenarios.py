@@ -1,4 +1,0 @@
-# FORWARD
-from bioveil.protection import ProtectedGallery
-
-__all__ = ["ProtectedGallery"]
