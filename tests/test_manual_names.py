@@ -73,9 +73,9 @@ def arguments_of_classes(text):
     """Those of the classes that an option can name: ours, and those that the page defines."""
     arguments = set(re.findall(r"\w+", " ".join(re.findall(r"def __init__\((.*)\)", text))))
     for package in federated, nn, protection, uploads:
-        for name in package.__all__:
-            with contextlib.suppress(TypeError, ValueError):
-                arguments.update(inspect.signature(getattr(package, name)).parameters)
+        for _, kind in inspect.getmembers(package, inspect.isclass):
+            if kind.__module__.startswith("bioveil."):
+                arguments.update(inspect.signature(kind).parameters)
     return arguments
 
 
