@@ -21,10 +21,11 @@ CONFIG = re.compile(r"(?:-c |`|\")((?:face|palm|edges)/[a-z][\w-]*)(?=[`\"\s])")
 # Between them, these have every model, DataModule and scorer.
 CONFIGS = [
     ["face/demo", "face/secure", "face/figures"],
-    ["face/paper"],
+    ["face/paper", "--groups=Groups"],
     ["face/adapted"],
     ["palm/demo", "palm/adaptpfl"],
     ["palm/demo", "palm/decoupled"],
+    ["palm/demo", "palm/compcode"],
     ["palm/paper"],
     ["edges/demo"],
     ["edges/paper"],
@@ -38,7 +39,8 @@ OF_THE_RUN_COMMANDS = {
     "set",
     "OPTION",
 }
-OF_OTHER_PROGRAMS = {"count", "signal"}
+OF_OTHER_PROGRAMS = {"count", "signal", "ntasks", "ntasks-per-node"}
+OF_NAMED_SETS = "data.benchmarks", "data.groups"
 
 by_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -64,7 +66,13 @@ def options():
     known = {*flags_of(_parser()), *OF_THE_RUN_COMMANDS}
     for names in CONFIGS:
         with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.suppress(SystemExit):
-            main(["fit", *(f"--config={name}" for name in names), "--print_config"])
+            main(
+                [
+                    "fit",
+                    *(name if "=" in name else f"--config={name}" for name in names),
+                    "--print_config",
+                ]
+            )
         known.update(keys_of(yaml.safe_load(printed.getvalue())))
     return known
 
@@ -72,9 +80,10 @@ def options():
 def arguments_of_classes(text):
     """Those of the classes that an option can name: ours, and those that the page defines."""
     arguments = set(re.findall(r"\w+", " ".join(re.findall(r"def __init__\((.*)\)", text))))
+    arguments.update(re.findall(r"^    (\w+): \w+ = ", text, re.M))  # a dataclass's fields
     for package in federated, nn, protection, uploads:
         for _, kind in inspect.getmembers(package, inspect.isclass):
-            if kind.__module__.startswith("bioveil."):
+            if kind.__module__.startswith(package.__name__):
                 arguments.update(inspect.signature(kind).parameters)
     return arguments
 
@@ -98,7 +107,7 @@ def test_flags_and_config_keys_exist(page, options):
     for flag in set(FLAG.findall("\n".join(ours))) - options - OF_OTHER_PROGRAMS:
         option, _, argument = flag.replace(".init_args", "").rpartition(".")
         takes_a_class = option in options and "." in option
-        if not ((takes_a_class and argument in below_a_class) or option == "data.benchmarks"):
+        if not ((takes_a_class and argument in below_a_class) or option in OF_NAMED_SETS):
             unknown.add(flag)
     assert unknown == set()
 

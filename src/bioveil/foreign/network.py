@@ -10,7 +10,7 @@ import math
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import product
 from typing import Any
 
@@ -151,18 +151,22 @@ def _candidates(blueprint: Blueprint) -> tuple[list[Any], list[str]]:
 def settle(blueprint: Blueprint, network: Callable[[Tensor], Tensor]) -> Blueprint:
     """The blueprint with its `range` and `order`. The answer is cached by the model's content."""
     key = f"{_fingerprint(blueprint, 'usual')}-{_TRIAL_FORMAT}"
-    cache = platformdirs.user_cache_path("bioveil") / "models" / f"{key}.json"
+    stored = platformdirs.user_cache_path("bioveil") / "models" / f"{key}.json"
     try:
-        answer = files.read_json(cache, _TRIAL_FORMAT)
+        answer = files.read_json(stored, _TRIAL_FORMAT)
     except (OSError, BioveilError):
         answer = {"format": _TRIAL_FORMAT, **_try(blueprint, network)}
         with suppress(OSError, BioveilError):  # a home that is full or cannot be written
-            files.write_json(cache, answer)
+            files.write_json(stored, answer)
     pixels, order = answer["range"], answer["order"]
     if (pixels, order) != (blueprint["range"] or _RANGES[0], blueprint["order"] or _ORDERS[0]):
-        taken = f"{_as_option(pixels)[1:]},order={order}"
-        print(f"Tried on drawn faces, {blueprint['name']} takes {taken}.", file=sys.stderr)
+        _say_once(blueprint["name"], f"{_as_option(pixels)[1:]},order={order}")
     return blueprint | {"range": pixels, "order": order}
+
+
+@cache
+def _say_once(name: str, options: str) -> None:
+    print(f"Tried on drawn faces, {name} takes {options}.", file=sys.stderr)
 
 
 def _try(blueprint: Blueprint, network: Callable[[Tensor], Tensor]) -> dict[str, Any]:
