@@ -66,7 +66,7 @@ class Pretrained(LightningModule):
         return self.recognizer
 
     def gave(self, dataset: EvaluationSet, embeddings: Tensor) -> bool:
-        """A user's class may read files that no digest covers, so a few images are embedded again."""
+        """A user's class may read files that no digest covers, so a few are embedded again."""
         recognizer, chosen = self.load(), evenly(len(embeddings), _CHECKED)
         if not is_own(recognizer) or dataset.images is None:
             return True
