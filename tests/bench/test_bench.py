@@ -96,7 +96,7 @@ def test_ijb_is_scored_on_as_many_pairs_as_the_benchmark_has(monkeypatch):
     scored, real = [], Verification.score
 
     def score(self, dataset, *rest):
-        scored.append((len(dataset.files), *(len(pairs.mated) for pairs in dataset.pairs.values())))
+        scored.append((len(dataset.files), len(dataset.templates.mated)))
         return real(self, dataset, *rest)
 
     monkeypatch.setattr(Verification, "score", score)

@@ -289,6 +289,7 @@ def test_a_state_dicts_pixels_are_found_by_trial_whatever_its_names_say(benchmar
     assert (settled["range"], settled["order"]) == ([0, 1], "bgr")
 
 
+@pytest.mark.slow
 def test_mbf_has_its_known_accuracy_on_lfw(benchmarks):
     """The first 15 mated and 15 other pairs of each fold. On all 6,000 it has 99.5."""
     lfw = benchmarks("lfw").absolute()

@@ -79,6 +79,7 @@ def test_it_learns_palms_and_lambda_under_a_plain_trainer_then_enrols_and_export
     assert_enrols_and_exports("site.ckpt", model, 32)
 
 
+@pytest.mark.slow
 def test_its_config_fits_resumes_evaluates_enrols_and_exports():
     assert main(["fit", *TINY, "--out=whole"]) == 0
     assert main(["fit", *TINY, "--out=run", "--trainer.max_steps=1", "--evaluate=false"]) == 0

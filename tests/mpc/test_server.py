@@ -205,13 +205,15 @@ def test_the_server_sets_its_threshold_and_raises_it_as_the_gallery_grows(tmp_pa
     assert (cosines(strangers, gallery).max(1) >= first).mean() > 0.02  # had it stayed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "queries"), [(511, 1100), (2**20 - 1, 2)])
 def test_a_session_keeps_within_its_memory_at_the_largest_batch_and_gallery(rows, queries):
-    gallery = -torch.ones(rows, 1)
-    gallery[-1] = 1
+    # Varied, since equal rows all end their block or none does, which can take 16 times as long.
+    angles = torch.cat([torch.linspace(2, 4, rows - 1), torch.zeros(1)])
+    gallery = torch.stack([angles.cos(), angles.sin()], 1)
     with session(gallery, 0.5) as (client, _):
         tracemalloc.start()  # it sees numpy's arrays, of all three parties
-        answers = client.decisions(torch.ones(queries, 1))
+        answers = client.decisions(gallery[-1].repeat(queries, 1))
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     assert answers.tolist() == [rows - 1] * queries

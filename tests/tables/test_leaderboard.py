@@ -316,6 +316,7 @@ def test_a_table_on_ones_own_set_is_filled_or_refused_before_training(refused, c
     assert "| 1,234,567 |" in Path("runs/own-desk/table.md").read_text()
 
 
+@pytest.mark.slow
 def test_the_frontier_varies_the_option_that_is_named(planned, refused):
     frontier, sigma = ("reproduce", "privacy-frontier", *SMALL), "--vary=model.protection.sigma"
     jobs = planned(*frontier, "--rows=blur", sigma, "--values=0.1,0.25")

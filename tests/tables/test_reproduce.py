@@ -280,6 +280,7 @@ def test_planning_and_comparing_build_no_network_and_leave_the_generators_alone(
     assert after == state
 
 
+@pytest.mark.slow
 def test_a_table_can_be_made_outside_the_main_thread(runs):
     shutil.rmtree(runs["dctdp-ff"][0])  # so that a job runs
     options = Options.typed(SMALL_FACES).values
