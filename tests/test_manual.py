@@ -138,8 +138,8 @@ def test_a_page_can_be_followed(world, page, monkeypatch, commands):
         if file:
             Path(file).write_text(text)
         elif language == "python":
-            side = 16 if page.name == "palms.md" else 12
-            exec(text, {"images": torch.rand(2, 3, side, side)})
+            palms, faces = torch.rand(2, 3, 16, 16), 255 * torch.rand(2, 3, 12, 12)
+            exec(text, {"images": palms if page.name == "palms.md" else faces})
         else:
             assert language == "sh"
             for words in commands_of(text):

@@ -134,13 +134,14 @@ def test_an_audit_from_before_the_rate_linked_is_repeated(board, runs, planned):
 @pytest.mark.slow
 def test_an_audit_is_repeated_once_its_run_was_tested_on_other_images(commands, planned):
     write_people(Path("data/cfp"), ["Ivy", "Moss", "Reed", "Rush"])
-    write_lfw(Path("data/lfw"))
+    lfw = write_lfw(Path("data/lfw"))
+    write_people(lfw, ["Yew"], shots=250)  # so many that a sample of them misses the edit
     table = ["reproduce", "leaderboard", "--rows=blur", "--data=data", "--data.exclude=null"]
     table += "--data.validation_identities=2", "--data.image_size=12", "--data.batch_size=4"
     table += "--trainer.max_epochs=1", "--steps=1", "--fmr=0.1", f"--judge={write_onnx('j.onnx')}"
     assert main(table) == 0
     assert not planned(*table)
-    write_image(min(Path("data/lfw").rglob("*.png")), [1, 2, 3])
+    write_image(sorted(lfw.rglob("*.png"))[1], [1, 2, 3])
     (run,) = Path("runs").glob("blur-*")
     assert main(["test", "-c", str(run)]) == 0
     assert [job[0] for job in planned(*table)] == ["audit"]
