@@ -64,10 +64,14 @@ def noise(seed):
     return Image.fromarray(np.random.default_rng(seed).integers(256, size=(8, 8, 3), dtype="u1"))
 
 
-def test_a_gallery_of_one_needs_other_people_once():
+def write_others():
     for person in range(30):
         Path(f"others/p{person}").mkdir(parents=True)
         noise(person).save(f"others/p{person}/1.png")
+
+
+def test_a_gallery_of_one_needs_other_people_once():
+    write_others()
     model = Embedder(Pixels())
     gallery = Gallery("a.db", model)
     gallery.enroll({"Ash": [noise(100)]})
@@ -82,9 +86,7 @@ def test_a_gallery_of_one_needs_other_people_once():
 
 
 def test_the_calibration_outlasts_the_person_who_was_enrolled_with_it():
-    for person in range(30):
-        Path(f"others/p{person}").mkdir(parents=True)
-        noise(person).save(f"others/p{person}/1.png")
+    write_others()
     model = Embedder(Pixels())
     gallery = Gallery("a.db", model)
     gallery.enroll({"Ash": [noise(100)]})
